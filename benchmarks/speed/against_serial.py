@@ -16,12 +16,16 @@ from serial_trial import points_of
 from sides import FIGURES, key_of
 
 GRIDS = {
-    # Not 32: on an H100, TensorRT-RTX 1.6's TF32 engine fails the output check at that size.
     "tensorrt-rtx": {
         "precision": ["tf32", "fp16"],
-        "batch_size": [1, 2, 4, 8, 12, 16, 24, 48, 64, 128],
+        "batch_size": [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128],
+        "cuda_graph": [True],
     },
-    "tensorrt": {"precision": ["fp32", "fp16", "int8"], "batch_size": [1, 8, 32, 128]},
+    "tensorrt": {
+        "precision": ["fp32", "fp16", "int8"],
+        "batch_size": [1, 32],
+        "cuda_graph": [False, True],
+    },
     "onnxruntime": {"precision": ["fp32", "int8"], "batch_size": [1]},
 }
 # Two builds of one graph can choose different kernels, so these are wider than a timer's error.
@@ -79,10 +83,10 @@ def why_no_ratio(ours, theirs):
     for name, side in zip(SIDES, (ours, theirs), strict=True):
         if side["exit_status"] != 0:
             return f"The {name} side ended with status {side['exit_status']}."
-    if lopsided := sorted(completed(ours).keys() ^ completed(theirs).keys()):
-        return f"Only one side completed {lopsided}."
+    if lopsided := sorted(completed(ours).keys() - completed(theirs).keys()):
+        return f"Only the campaign completed {lopsided}."
     if not completed(ours):
-        return "Neither side completed a configuration."
+        return "The campaign completed no configuration."
     if ours["card"] != theirs["card"]:
         return "The sides ran on different cards."
     return None
@@ -97,10 +101,14 @@ def compare(ours, theirs, grid):
         for point in points_of(grid)
         if (key := key_of(point)) in our_rows and key in their_rows
     ]
+    # The script checks no outputs, so it measures engines that the campaign refuses.
+    refused = [row for key, row in their_rows.items() if key not in our_rows]
+    uncounted_s = sum(sum(row["stages_s"].values()) for row in refused)
     summary = {
         "campaign_wall_s": ours["wall_s"],
         "serial_wall_s": theirs["wall_s"],
-        "ratio": None if refusal else round(theirs["wall_s"] / ours["wall_s"], 3),
+        "serial_uncounted_s": round(uncounted_s, 3),
+        "ratio": None if refusal else round((theirs["wall_s"] - uncounted_s) / ours["wall_s"], 3),
         "no_ratio_because": refusal,
         "busy_share": ours.get("busy_share"),
         "pause_s": round(second["started_at_s"] - first["started_at_s"] - first["wall_s"], 1),
@@ -128,8 +136,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.other and not arguments.side:
         parser.error("--with needs --side")
-    grid = GRIDS[arguments.backend] | {"cuda_graph": [True]}
-    job = sides.new_job(arguments, grid, arguments.python)
+    job = sides.new_job(arguments, GRIDS[arguments.backend], arguments.python)
     results = {"setting": sides.setting_of(job)}
     if arguments.other:
         (name,) = SIDES.keys() - {arguments.side}
@@ -142,7 +149,8 @@ def main():
         print(f"{name}: {side['wall_s']:.1f} s {side.get('stages_s')}", flush=True)
         for failure in side["failures"]:
             print(f"{name} failed: {failure}", flush=True)
-        if not SIDES.keys() <= results.keys() and (side["failures"] or side["exit_status"]):
+        faults = [it for it in side["failures"] if it["status"] != "wrong_output"]
+        if not SIDES.keys() <= results.keys() and (faults or side["exit_status"]):
             # The other side would spend minutes of the GPU on a ratio that is then refused.
             sys.exit(
                 f"The {name} side did not complete the grid (exit status {side['exit_status']}). "

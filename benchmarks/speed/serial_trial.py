@@ -118,7 +118,9 @@ def run_grid(job):
         bench = Bench(job["backend"], job["files"])
     device = {"name": bench.device.name, "uuid": bench.device.uuid}
     for point in points_of(job["grid"]):
-        rows.append(bench.run(point, stages_s))
+        own_s = {}
+        rows.append(bench.run(point, own_s) | {"stages_s": own_s})
+        stages_s |= {name: stages_s.get(name, 0.0) + spent_s for name, spent_s in own_s.items()}
         print(rows[-1], flush=True)
         # After each, since a builder can abort the process.
         results = {"device": device, "stages_s": stages_s, "rows": rows}

@@ -112,9 +112,10 @@ def run_campaign(job, search, folder=None):
         process = _run_cold(["-m", "trtfleet", "run", file, "--out", folder], scratch)
         notes = folder / "campaign.json"
         runs = json.loads(notes.read_text()).get("time_use") if notes.exists() else None
-        rows = to_rows(current_rows(load_results(folder))) if runs else []
-    if not rows:
+        stored = load_results(folder) if runs else None
+    if stored is None or stored.empty:
         return process | {"rows": []}
+    rows, in_order = to_rows(current_rows(stored)), to_rows(stored.sort_values("started_at"))
     time_use = runs[-1]
     if len(time_use["cards"]) != 1:
         sys.exit("The campaign used several cards. Leave it one, with CUDA_VISIBLE_DEVICES.")
@@ -127,7 +128,8 @@ def run_campaign(job, search, folder=None):
         "stages_s": with_rest(stages_s | {key: card[key] for key in _CARD_STAGES}, process),
         "busy_share": card["busy_share"],
         "time_use": time_use | {"cards": [card]},
-        "rows": list(map(_brief, rows)),
+        "rows": [_brief(row, "status", "error", *FIGURES, "accuracy_inherited") for row in rows],
+        "trials": [_brief(row, "build_s", "evaluate_s", "measure_s") for row in in_order],
     }
 
 
@@ -137,11 +139,10 @@ def with_rest(stages_s, process):
     return {name: round(seconds, 3) for name, seconds in stages_s.items()}
 
 
-def _brief(row):
+def _brief(row, *columns):
     precision, batch_size, cuda_graph = key_of(json.loads(row["config"]))
     point = {"precision": precision, "batch_size": batch_size, "cuda_graph": cuda_graph}
-    columns = ("status", "error", "purpose", *FIGURES, "accuracy_inherited")
-    return point | {name: row.get(name) for name in columns}
+    return point | {name: row.get(name) for name in ("purpose", *columns)}
 
 
 def _campaign_text(job, search):

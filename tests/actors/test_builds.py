@@ -95,7 +95,8 @@ def test_engines_are_built_side_by_side_and_measured_with_no_builder_left(start,
     for first, again in zip(results, runner.confirm(winners[:2]), strict=False):
         assert again.columns["engine_hash"] == first.columns["engine_hash"]
         assert again.columns["build_s"] is None
-    assert (made(faults), made(faults, "kernels")) == ([1, 2, 3], [1, 1, 2, 2, 3])
+    assert (made(faults), made(faults, "kernels")) == ([1, 2, 3], [1, 2, 3])
+    assert {it["pid"] for it in builds(faults)[-2:]} == present
     assert not waiting(faults)
 
 

@@ -19,7 +19,6 @@ from onnx import TensorProto, helper
 
 from tests.support.graphs import linear_classifier, prepared, save_graph, trial_request
 from trtfleet.actors import DeviceRunner
-from trtfleet.engines.kernel_cache import KernelCacheFile
 from trtfleet.records.columns import COLUMNS
 from trtfleet.records.files import hash_file
 from trtfleet.records.runtimes import RuntimeSpec
@@ -284,8 +283,8 @@ def test_a_written_out_layer_norm_fed_300_survives_fp16(runner, tmp_path):
 @on(TENSORRT)
 def test_the_kernel_cache_is_reused_and_a_damaged_one_is_dropped(runner, tmp_path, monkeypatch):
     monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "cache"))
-    request, station = trial_request(runner, linear_classifier(tmp_path), "fp16"), runner.describe()
-    runtime = station.runtimes[0]
+    request = trial_request(runner, linear_classifier(tmp_path), "fp16")
+    runtime = runner.describe().runtimes[0]
 
     def cache_state():
         fresh = new_runner(runtime.name)
@@ -295,7 +294,7 @@ def test_the_kernel_cache_is_reused_and_a_damaged_one_is_dropped(runner, tmp_pat
             fresh.close()
 
     assert [cache_state(), cache_state()] == ["cold", "warm"]
-    path = KernelCacheFile(station.device, runtime.backend, runtime.version).path
+    (path,) = (tmp_path / "cache/kernels").rglob("*.cache")
     path.write_bytes(path.read_bytes()[:-5])
     assert cache_state() == "cold"
 
@@ -312,7 +311,12 @@ def test_engines_built_ahead_or_shared_are_right(runner, network):
     assert [row["accuracy"] for row in rows] == pytest.approx([0.8] * 3, abs=0.05)
     assert [row["cuda_graph"] for row in rows] == [True, False, True]
     assert rows[0]["engine_hash"] == rows[1]["engine_hash"] != rows[2]["engine_hash"]
-    assert (results[2].card_build_s is not None) == runner.describe().runtimes[0].builds_on_cpu
+    compiles = runner.describe().runtimes[0].builds_on_cpu
+    assert (results[2].card_build_s is not None) == compiles
+    # Neither builder has overwritten the other's kernels.
+    requests = zip((first, *upcoming), results, strict=True)
+    for again in runner.confirm([replace(it, engine=done.engine) for it, done in requests]):
+        assert again.columns["build_cache"] == ("warm" if compiles else None)
 
 
 @on(["tensorrt-pycuda", "tensorrt-bindings"])

@@ -110,6 +110,7 @@ class ScriptedFleet:
         self._scratch = scratch
         self._lock = threading.Lock()
         monkeypatch.setattr(cluster, "connect", lambda address: nullcontext())
+        monkeypatch.setattr(cluster, "would_be_private", lambda address: False)
         monkeypatch.setattr(cluster, "Fleet", lambda *_: self)
         monkeypatch.setattr(cluster, "on_cpu", self.on_cpu)
         monkeypatch.setattr(cluster, "list_devices", lambda *_: self.stations)

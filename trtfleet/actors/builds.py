@@ -60,7 +60,7 @@ def build_key(request: TrialRequest, spec: RuntimeSpec, runtime: RuntimeInfo) ->
         [
             repr((__version__, spec, runtime.version, request.config.as_built())),
             repr((str(request.graph.folder), workload.data_hash, workload.shape_ranges)),
-            request.engine and hash_file(request.engine / ENGINE_FILE),
+            request.engine is not None,  # Such a trial only loads, so nothing waits for it.
         ]
     )[:32]
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import queue
-import shutil
 import tempfile
 import time
 from collections.abc import Mapping
@@ -21,7 +20,7 @@ from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrtfleetError
 from trtfleet.records.files import folder_bytes
 from trtfleet.records.runtimes import RuntimeSpec
-from trtfleet.records.trial import ENGINE_FILE, TrialRequest
+from trtfleet.records.trial import TrialRequest
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ class ParallelBuilds:
         due = {
             key: request
             for key, request in requests.items()
-            if key not in self._waiting and key not in self._failed
+            if not (request.engine or key in self._waiting or key in self._failed)
         }
         return due if next(iter(requests), None) in due and self._count(due) > 1 else {}
 
@@ -96,8 +95,6 @@ class ParallelBuilds:
         try:
             with tempfile.TemporaryDirectory(prefix="trtfleet-engine-") as scratch:
                 folder = Path(scratch)
-                if request.engine:
-                    shutil.copyfile(request.engine / ENGINE_FILE, folder / ENGINE_FILE)
                 order = build_request(request, folder)
                 order = replace(order, cuda_graph=False, kernels_file=str(folder / KERNELS_FILE))
                 builder.start()

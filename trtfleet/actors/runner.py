@@ -77,9 +77,11 @@ class DeviceRunner:
         self, requests: Sequence[TrialRequest], on_stage: OnStage = lambda _: None
     ) -> list[TrialResult]:
         """Measure engines again: for longer, in turn with one another, and with copies too."""
-        self._build_together(requests, on_stage)
+        # The others only load, and their kernels are in the node's cache if they ran there.
+        unbuilt = [request for request in requests if not request.engine]
+        self._build_together(unbuilt, on_stage)
         results = self._carry_out(requests, partial(_confirm_steps, self._waiting), on_stage)
-        for request in requests:
+        for request in unbuilt:
             self._waiting.drop(self._key(request))
         return results
 

@@ -14,15 +14,17 @@ __all__ = [
     "Slot",
     "SlotLost",
     "connect",
+    "import_ahead",
     "list_devices",
     "on_cpu",
     "submit",
     "survey",
+    "would_be_private",
 ]
 
 if TYPE_CHECKING:
-    from trtfleet.cluster.connection import connect
-    from trtfleet.cluster.cpu_tasks import on_cpu
+    from trtfleet.cluster.connection import connect, would_be_private
+    from trtfleet.cluster.cpu_tasks import import_ahead, on_cpu
     from trtfleet.cluster.fleet import Fleet
     from trtfleet.cluster.inventory import list_devices, survey
     from trtfleet.cluster.jobs.job import Job, JobStatus, submit
@@ -38,9 +40,11 @@ _HOMES = {
     "Slot": "slot",
     "SlotLost": "slot",
     "connect": "connection",
+    "import_ahead": "cpu_tasks",
     "list_devices": "inventory",
     "on_cpu": "cpu_tasks",
     "submit": "jobs.job",
     "survey": "inventory",
+    "would_be_private": "connection",
 }
 __getattr__ = lazy_attributes(__name__, _HOMES)

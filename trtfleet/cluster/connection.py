@@ -40,7 +40,7 @@ def connect(address: str | None = None) -> Iterator[None]:
         _check_same_cluster(address)
         yield
         return
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
+    address = _chosen(address)
     with ExitStack() as stack:
         stack.enter_context(
             mock.patch("ray._private.worker.print_to_stdstream", _log_notice, create=True)
@@ -52,6 +52,15 @@ def connect(address: str | None = None) -> Iterator[None]:
             _join(address)
         stack.callback(cancel_cpu_tasks)
         yield
+
+
+def would_be_private(address: str | None = None) -> bool:
+    """Whether `connect` would start a Ray of its own, whose devices nobody else waits for."""
+    return not ray.is_initialized() and _chosen(address) == "local"
+
+
+def _chosen(address: str | None) -> str:
+    return address or os.environ.get("RAY_ADDRESS") or "local"
 
 
 def _log_notice(notice: Mapping[str, Any], *_: object, **__: object) -> None:

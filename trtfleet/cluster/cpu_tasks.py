@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -63,6 +64,16 @@ def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
             with _running_changed:
                 _running.discard(outcome)
                 _running_changed.notify_all()
+
+
+def import_ahead(function: Callable[..., Any]) -> None:
+    """Have a process ready for `on_cpu(function)`, with its imports done. It does not wait."""
+
+    def send() -> None:
+        with suppress(TrtfleetError, ray.exceptions.RayError):  # The real call will say why.
+            on_cpu(callable, function)
+
+    threading.Thread(target=send, name="trtfleet-import-ahead", daemon=True).start()
 
 
 def cancel_cpu_tasks() -> None:

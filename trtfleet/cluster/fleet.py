@@ -7,8 +7,8 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import ray
 
@@ -61,16 +61,35 @@ class Fleet:
         self._released_types: set[str] = set()  # Those whose last slot was given back.
         self._warned: set[str] = set()
         self._closing = False
+        self._is_claiming = False
         self._resources = ExitStack()
+
+    @contextmanager
+    def claiming(self) -> Iterator[None]:
+        """Have the actors start in the background, for a fleet that is entered within the block.
+
+        It does not wait, and whatever is wrong with a device is raised only on entering.
+        """
+        require_connection()
+        self._holdings = Holdings(
+            uuid.uuid4().hex[:8], self._runtimes, self._devices, self._wait_s > 0
+        )
+        self._is_claiming = True
+        try:
+            with closing(self._holdings):
+                self._holdings.tend()
+                yield
+        finally:
+            self._is_claiming = False
 
     def __enter__(self) -> Fleet:
         require_connection()
         with ExitStack() as stack:
             self._inbox = stack.enter_context(scratch_folder(cache_root() / "in-transit"))
-            self._holdings = Holdings(
-                uuid.uuid4().hex[:8], self._runtimes, self._devices, self._wait_s > 0
-            )
-            stack.callback(self._holdings.close)
+            if self._is_claiming:
+                stack.callback(self._holdings.close)
+            else:
+                stack.enter_context(self.claiming())
             with Demand() as demand:
                 self._find_devices(demand)
             self._await_first_slot()

@@ -15,12 +15,13 @@ _DIGEST_BYTES = 32
 class KernelCacheFile:
     """One file for each device type and version: a cache from another GPU breaks builds.
 
-    A checksum leads the content, since a damaged cache can crash the library that reads it.
+    `part` splits it into several. A checksum leads the content, since a damaged cache can crash
+    the library that reads it.
     """
 
-    def __init__(self, device: Device, backend: str, version: str) -> None:
-        name = f"{device.device_type}_{backend}-{version}_cuda-{device.cuda_version}.cache"
-        self.path = cache_root() / "kernels" / name
+    def __init__(self, device: Device, backend: str, version: str, part: str = "") -> None:
+        name = f"{device.device_type}_{backend}-{version}_cuda-{device.cuda_version}"
+        self.path = cache_root() / "kernels" / (f"{name}/{part}.cache" if part else f"{name}.cache")
 
     def read(self) -> bytes:
         """The cache; empty where there is none, or where it was damaged and is now dropped."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from trtfleet.engines.tensorrt_dialects import MODULE_NAMES, dialect_of
 from trtfleet.engines.tensorrt_engine import TensorRTEngine
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import InputError, TrialError, TrtfleetError
+from trtfleet.records.files import hash_json
 from trtfleet.records.runtimes import RuntimeSpec
 
 
@@ -42,7 +44,8 @@ class TensorRTBackend:
         trt.init_libnvinfer_plugins(self._logger, "")
         for library in spec.plugins:
             self._load_plugins(os.path.expanduser(library))
-        self._cache_file = KernelCacheFile(device, spec.backend, trt.__version__)
+        self._cache_part = partial(KernelCacheFile, device, spec.backend, trt.__version__)
+        self._cache_file = self._cache_part()
         self._timing_cache: Any = None
 
     def build(self, request: BuildRequest) -> Engine:
@@ -112,14 +115,16 @@ class TensorRTBackend:
         cache = config.create_runtime_cache()
         own_file = Path(request.kernels_file) if request.kernels_file else None
         compiled = own_file.read_bytes() if own_file and own_file.exists() else b""
-        stored = compiled or self._cache_file.read()
+        # Kernels are compiled for one shape, and builders side by side would overwrite one file.
+        shared_file = self._cache_part(hash_json([request.precision, request.input_shapes])[:16])
+        stored = compiled or shared_file.read()
         warm = bool(stored) and bool(cache.deserialize(stored))
         config.set_runtime_cache(cache)
         engine = self._start(loaded, loaded.create_execution_context(config), request)
         engine.keep_alive(config, cache)
         if not compiled:
             compiled = bytes(cache.serialize())
-            self._cache_file.write(compiled)
+            shared_file.write(compiled)
             if own_file:
                 own_file.write_bytes(compiled)
         return engine, warm

@@ -53,8 +53,8 @@ def read_batches(
             # Mapped anew for each batch, so that resident memory does not grow with the data.
             array = np.load(input_path(folder, number), mmap_mode="r")
             if spec.batch_axis is None:
-                values = array[indices[0]]
+                values = np.array(array[indices[0]])
             else:
                 values = np.moveaxis(array[indices], 0, spec.batch_axis)
-            tensors[spec.name] = np.array(values, dtype=spec.dtype, order="C")
+            tensors[spec.name] = np.asarray(values, dtype=spec.dtype, order="C")
         yield Batch(size, tensors)

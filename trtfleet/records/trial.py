@@ -24,10 +24,10 @@ class MeasurementSettings(Settings):
 
     warmup_s: float = Field(default=0.2, ge=0)
     max_time_s: float = Field(default=3.0, gt=0)
-    min_runs: int = Field(default=100, ge=10)
+    min_runs: int = Field(default=50, ge=10)
     median_precision: float = Field(default=0.01, gt=0, lt=1)
     include_copies: bool = False
-    energy_window_s: float = Field(default=0.75, gt=0)
+    energy_window_s: float = Field(default=0.6, gt=0)
     inherit_accuracy: bool = True
     stop_hopeless_evaluations: bool = True
     parallel_builds: int | None = Field(default=None, ge=1)

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import optuna
 import pandas as pd
 
-from trtfleet import cluster
+from trtfleet import cluster, quantize
 from trtfleet.records.campaign import Campaign, load_campaign
 from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import InputError
 from trtfleet.results import ResultStore
 from trtfleet.search import folder as folders
+from trtfleet.search.locks import is_held
 from trtfleet.search.preparing import check_graphs, nothing_to_run, prepare
 from trtfleet.search.progress import Watcher
 from trtfleet.search.scheduler import Scheduler
@@ -51,19 +52,26 @@ def run(
     campaign = campaign if isinstance(campaign, Campaign) else load_campaign(campaign)
     place = folders.locate(campaign, out)
     time_use = TimeUse()
-    workloads = prepare(campaign)
-    time_use.note_prepared()
     hardware = campaign.hardware
-    with (
-        _quiet_optuna(),
-        folders.open_folder(campaign, place, workloads) as folder,
-        folders.open_studies(campaign, place) as studies,
-        cluster.connect(address),
-        cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s) as fleet,
-    ):
-        folder.begin(campaign, place)
-        Scheduler(campaign, workloads, fleet, folder, studies, time_use, watch).run()
-        return folder.store.read()
+    fleet = cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s)
+    with ExitStack() as head_start:
+        if _may_start_early(campaign, place, address):
+            head_start.enter_context(cluster.connect(address))
+            head_start.enter_context(fleet.claiming())
+            cluster.import_ahead(quantize.rewrite)
+        time_use.note_preparing()
+        workloads = prepare(campaign)
+        time_use.note_prepared()
+        with (
+            _quiet_optuna(),
+            folders.open_folder(campaign, place, workloads) as folder,
+            folders.open_studies(campaign, place) as studies,
+            cluster.connect(address),
+            fleet,
+        ):
+            folder.begin(campaign, place)
+            Scheduler(campaign, workloads, fleet, folder, studies, time_use, watch).run()
+            return folder.store.read()
 
 
 def plan(
@@ -93,6 +101,17 @@ def plan(
     if plans and not any(it.configurations for it in plans):
         raise InputError(nothing_to_run({it.device_type: it.left_out for it in plans}))
     return plans
+
+
+def _may_start_early(campaign: Campaign, place: folders.Place, address: str | None) -> bool:
+    """Whether the workers are to start while the models are prepared."""
+    return (
+        # Loading PyTorch takes longer than their start. With ONNX files, errors come at once.
+        any(model.kind != "onnx" for model in campaign.models)
+        and cluster.would_be_private(address)
+        # This driver will be refused, and must not touch a GPU that the other is measuring on.
+        and not is_held(place.folder)
+    )
 
 
 def _chosen_types(campaign: Campaign, present: list[str]) -> list[str]:

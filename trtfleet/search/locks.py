@@ -20,7 +20,7 @@ from trtfleet.results import ResultStore
 
 logger = logging.getLogger(__name__)
 
-_LEASE_FILE = "driver.json"
+_LOCK_FILE, _LEASE_FILE = ".lock", "driver.json"
 _RENEW_S, _EXPIRE_S = 15.0, 90.0
 
 
@@ -29,7 +29,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
     """Hold a local folder. The system lets go of it when this process ends, however it ends."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Change --out.") from None
     try:
@@ -46,6 +46,16 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def is_held(folder: Path) -> bool:
+    """Whether a driver holds the folder at this moment. Nothing is written."""
+    try:
+        with (folder / _LOCK_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 class Lease:

@@ -54,10 +54,13 @@ class TimeUse:
     def __init__(self) -> None:
         self.started_at = datetime.now(timezone.utc).isoformat()
         self.trials = 0
-        self._began = self._prepared = self._ticked = time.monotonic()
+        self._began = self._preparing = self._prepared = self._ticked = time.monotonic()
         self._first_trial: float | None = None
         self._driver_s = 0.0
         self._cards: dict[str, _Card] = {}
+
+    def note_preparing(self) -> None:
+        self._preparing = time.monotonic()
 
     def note_prepared(self) -> None:
         self._prepared = time.monotonic()
@@ -95,10 +98,11 @@ class TimeUse:
         """One entry of `time_use` in campaign.json; docs/campaign.md explains the keys."""
         now = time.monotonic()
         first_trial = self._first_trial or now
+        preparing_s = self._prepared - self._preparing
         seconds = {
             "wall_s": now - self._began,
-            "preparing_s": self._prepared - self._began,
-            "starting_s": first_trial - self._prepared,
+            "preparing_s": preparing_s,
+            "starting_s": first_trial - self._began - preparing_s,
             "trials_s": now - first_trial,
             "rewriting_s": rewriting_s,
             "driver_s": self._driver_s,
