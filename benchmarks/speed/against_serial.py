@@ -8,6 +8,7 @@ and `--with` the first one's file. The exit status is 1 where a side fails or no
 """
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ GRIDS = {
     "onnxruntime": {"precision": ["fp32", "int8"], "batch_size": [1]},
 }
 # Two builds of one graph can choose different kernels, so these are wider than a timer's error.
-GAP_LIMITS = {"latency_percent": 5, "energy_percent": 10, "accuracy_points": 0.5}
+GAP_LIMITS = {"latency_percent": 5, "p99_percent": 10, "energy_percent": 10, "accuracy_points": 0.5}
 
 
 def run_campaign(job):
@@ -85,6 +86,8 @@ def why_no_ratio(ours, theirs):
             return f"The {name} side ended with status {side['exit_status']}."
     if lopsided := sorted(completed(ours).keys() - completed(theirs).keys()):
         return f"Only the campaign completed {lopsided}."
+    if faults := [it for it in ours["failures"] if it["status"] != "wrong_output"]:
+        return f"The campaign failed on {faults}."
     if not completed(ours):
         return "The campaign completed no configuration."
     if ours["card"] != theirs["card"]:
@@ -101,14 +104,20 @@ def compare(ours, theirs, grid):
         for point in points_of(grid)
         if (key := key_of(point)) in our_rows and key in their_rows
     ]
-    # The script checks no outputs, so it measures engines that the campaign refuses.
-    refused = [row for key, row in their_rows.items() if key not in our_rows]
-    uncounted_s = sum(sum(row["stages_s"].values()) for row in refused)
+    # The script checks no outputs, so it times engines that the campaign refuses. The campaign
+    # is charged for those windows too, or a faulty runtime would flatter it.
+    windows_s = [
+        it["measure_s"]
+        for it in ours.get("trials", [])
+        if it["purpose"] == "search" and it["measure_s"]
+    ]
+    refused_count = len(their_rows.keys() - our_rows.keys())
+    charged_s = refused_count * statistics.median(windows_s or [0])
     summary = {
         "campaign_wall_s": ours["wall_s"],
         "serial_wall_s": theirs["wall_s"],
-        "serial_uncounted_s": round(uncounted_s, 3),
-        "ratio": None if refusal else round((theirs["wall_s"] - uncounted_s) / ours["wall_s"], 3),
+        "campaign_charged_s": round(charged_s, 3),
+        "ratio": None if refusal else round(theirs["wall_s"] / (ours["wall_s"] + charged_s), 3),
         "no_ratio_because": refusal,
         "busy_share": ours.get("busy_share"),
         "pause_s": round(second["started_at_s"] - first["started_at_s"] - first["wall_s"], 1),

@@ -82,11 +82,13 @@ class Bench:
             with contextlib.closing(engine.run_times(with_copies=False)) as runs:
                 with timed(stages_s, "timing_s"):
                     run_for(runs, WARMUP_S)
-                    latency_ms = statistics.median(run_for(runs, TIMING_S))
+                    times_ms = run_for(runs, TIMING_S)
                 with timed(stages_s, "metering_s"):
                     energy_mj = self._energy_mj_per_sample(runs, batch_size)
+        latency_ms = statistics.median(times_ms)
         return {
             "latency_ms": latency_ms,
+            "latency_p99_ms": float(np.percentile(times_ms, 99, method="higher")),
             "throughput_per_s": 1000 * batch_size / latency_ms,
             "accuracy": accuracy,
             "energy_mj_per_sample": energy_mj,

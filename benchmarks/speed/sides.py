@@ -20,10 +20,11 @@ from trtfleet.results import current_rows, load_results, to_rows
 HERE = Path(__file__).resolve().parent
 BACKENDS = ("tensorrt-rtx", "tensorrt", "onnxruntime")
 TIME_LIMIT_S = 540
-FIGURES = ("latency_ms", "energy_mj_per_sample", "accuracy")
+FIGURES = ("latency_ms", "latency_p99_ms", "energy_mj_per_sample", "accuracy")
 # Those for which the serial script has a graph.
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8")
 _CARD_STAGES = ("build_s", "evaluate_s", "measure_s", "overhead_s", "idle_s")
+_CONDITIONS = ("accuracy_inherited", "energy_window_s", "gpu_shared")
 _WARM_UP = """
 import sys, timm, torchvision, onnxruntime.quantization, pandas, ray
 import trtfleet.report, trtfleet.search.driver
@@ -128,8 +129,8 @@ def run_campaign(job, search, folder=None):
         "stages_s": with_rest(stages_s | {key: card[key] for key in _CARD_STAGES}, process),
         "busy_share": card["busy_share"],
         "time_use": time_use | {"cards": [card]},
-        "rows": [_brief(row, "status", "error", *FIGURES, "accuracy_inherited") for row in rows],
-        "trials": [_brief(row, "build_s", "evaluate_s", "measure_s") for row in in_order],
+        "rows": [_brief(row, "status", "error", *FIGURES, *_CONDITIONS) for row in rows],
+        "trials": [_brief(row, *_CARD_STAGES[:3]) for row in in_order],
     }
 
 

@@ -1,8 +1,10 @@
 """Engines that are built side by side, shared, or found again after a crash."""
 
 import json
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import psutil
@@ -11,7 +13,8 @@ import pytest
 from tests.support.graphs import QUICK, linear_classifier, trial_request
 from tests.support.servers import wait_until
 from tests.support.standins import inject_fault, standin_runtime
-from trtfleet.actors import DeviceRunner, node_room, parallel_builds
+from trtfleet.actors import DeviceRunner, node_room, parallel_builds, trial
+from trtfleet.actors.supervisor import Worker
 from trtfleet.records.devices import Device
 from trtfleet.records.trial import ENGINE_FILE
 
@@ -64,40 +67,98 @@ def waiting(faults):
     return list(faults.parent.glob("cache/builds/*/*"))
 
 
+def is_ready(faults):
+    return any((folder / "receipt.json").exists() for folder in waiting(faults))
+
+
 def workers():
     return [it for it in psutil.Process().children() if "standin" in " ".join(it.cmdline())]
 
 
-def test_engines_are_built_side_by_side_and_measured_with_no_builder_left(start, workload, faults):
-    runner, present = start("compiler"), set()
+def test_engines_are_built_side_by_side_and_winners_meet_no_builder(start, workload, faults):
+    runner = start("compiler")
     requests = requests_for(runner, workload, 1, 2, 3)
+    present = {it.pid for it in workers()}
     pauses = [inject_fault(faults, "pause") for _ in range(2)]
-
-    def on_stage(stage):
-        if stage != "building":
-            present.update(it.pid for it in workers())
-
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(run_in_turn, runner, requests, on_stage)
+        running = pool.submit(run_in_turn, runner, requests)
         wait_until(lambda: all(it.exists() for it in pauses), "two builds at once")
         for pause in pauses:
             pause.unlink()
         results = running.result()
+    assert len(workers()) == 3
     assert [it.columns["accuracy"] for it in results] == [0.8] * 3
     assert made(faults) == made(faults, "kernels") == [1, 2, 3]
     assert {it["pid"] for it in builds(faults) if it["given_kernels"]} == present
     assert len(present) == 1 and not waiting(faults)
     assert [[path.name for path in it.engine.iterdir()] for it in results] == [[ENGINE_FILE]] * 3
-    # The first trial's card waited for the whole burst.
-    assert results[0].card_build_s > max(it.columns["build_s"] for it in results)
+    # The first trial's card waited for the builders to start, too.
+    assert results[0].card_build_s > results[0].columns["build_s"]
 
     winners = [replace(it, engine=done.engine) for it, done in zip(requests, results, strict=True)]
     for first, again in zip(results, runner.confirm(winners[:2]), strict=False):
         assert again.columns["engine_hash"] == first.columns["engine_hash"]
         assert again.columns["build_s"] is None
     assert (made(faults), made(faults, "kernels")) == ([1, 2, 3], [1, 2, 3])
-    assert {it["pid"] for it in builds(faults)[-2:]} == present
-    assert not waiting(faults)
+    assert {it.pid for it in workers()} == present and not waiting(faults)
+
+
+@pytest.mark.parametrize(
+    ("cuda_graph", "include_copies", "host_bound_below_ms", "pauses"),
+    [
+        (True, False, 0, [False]),
+        (True, False, math.inf, [False, True]),
+        (True, True, 0, [True]),
+        (False, False, 0, [True]),
+    ],
+)
+def test_builders_are_paused_for_times_that_the_host_can_move(
+    start, workload, faults, monkeypatch, cuda_graph, include_copies, host_bound_below_ms, pauses
+):
+    monkeypatch.setattr(trial, "_HOST_BOUND_BELOW_MS", host_bound_below_ms)
+    runner = start("compiler")
+    first, second, third = requests_for(runner, workload, 1, 2, 3, cuda_graph=cuda_graph)
+    runner.run(first, upcoming=[second])
+    wait_until(lambda: is_ready(faults), "the second engine")
+    hangs, seen = [], []
+
+    def suspend(builder, suspend=Worker.suspend):
+        suspend(builder)
+        wait_until(lambda: psutil.Process(builder._process.pid).status() == "stopped", "a pause")
+
+    def on_stage(stage):
+        if stage == "evaluating" and not hangs:  # This trial's own engine is loaded by now.
+            hangs.append(inject_fault(faults, "hang"))
+            runner._parallel.order(standin_runtime("compiler"), {"next": third})
+            wait_until(hangs[0].exists, "a build to be under way")
+        if stage == "measuring":
+            seen.append([it.status() for it in workers()].count("stopped") == 2)
+
+    monkeypatch.setattr(Worker, "suspend", suspend)
+    measurement = TWO_AT_ONCE.model_copy(update={"include_copies": include_copies})
+    assert runner.run(replace(second, measurement=measurement), on_stage).columns["status"] == "ok"
+    assert seen == pauses
+    wait_until(lambda: all(it.status() != "stopped" for it in workers()), "the builders to go on")
+
+
+def test_builders_give_way_to_a_trial_that_lacks_memory(start, workload, faults):
+    runner = start("compiler")
+    first, second = requests_for(runner, workload, 1, 2)
+    runner.run(first, upcoming=[second])
+    wait_until(lambda: is_ready(faults), "the second engine")
+    inject_fault(faults, "out_of_memory")
+    assert runner.run(second).columns["status"] == "ok" and len(workers()) == 1
+
+
+def test_builders_leave_before_a_runtime_that_times_kernels(workload, faults):
+    runtimes = [standin_runtime("compiler"), standin_runtime("builder")]
+    with closing(DeviceRunner(runtimes, use_gpu=True)) as runner:
+        first, second = requests_for(runner, workload, 1, 2)
+        runner.run(first, upcoming=[second])
+        assert len(workers()) == 4
+        counts, other = set(), replace(first, config=replace(first.config, runtime="builder"))
+        runner.run(other, lambda _: counts.add(len(workers())))
+        assert counts == {2}
 
 
 def test_a_build_that_fails_beside_others_is_tried_alone_and_costs_no_row(start, workload, faults):
@@ -182,7 +243,8 @@ def test_cards_share_what_their_container_may_use(tmp_path, monkeypatch, files, 
 
 
 @pytest.mark.parametrize(
-    ("cores", "host_gib", "card_gib", "count"), [(4, 99, 80, 4), (16, 5, 80, 2), (16, 99, 8, 3)]
+    ("cores", "host_gib", "card_gib", "count"),
+    [(2, 99, 80, 1), (4, 99, 80, 2), (16, 99, 80, 4), (16, 5, 80, 2), (16, 99, 8, 3)],
 )
 def test_builders_are_limited_by_cores_and_both_memories(
     start, workload, monkeypatch, cores, host_gib, card_gib, count

@@ -47,9 +47,14 @@ def test_an_engine_that_strays_from_its_recipe_is_evaluated_in_full(
     request = replace(request, graph=replace(request.graph, folder=folder))
     assert runner.run(request).columns["status"] == "ok"
     # Stands for a builder that picks a bad kernel in one build.
+    intact = (folder / GRAPH_FILE).read_bytes()
     model = onnx.load(folder / GRAPH_FILE)
     (weight,) = model.graph.initializer
     weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight) * factor, weight.name))
     onnx.save(model, folder / GRAPH_FILE)
     row = runner.run(request).columns
     assert (row["status"], row["accuracy_inherited"]) == (status, False)
+    # A recipe that was wrong once may be so only now and then, so no spot check vouches for it.
+    (folder / GRAPH_FILE).write_bytes(intact)
+    later = [runner.run(request).columns["accuracy_inherited"] for _ in range(2)]
+    assert later[-1] is (status == "ok")

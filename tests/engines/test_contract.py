@@ -282,9 +282,9 @@ def test_a_written_out_layer_norm_fed_300_survives_fp16(runner, tmp_path):
 
 @on(TENSORRT)
 def test_the_kernel_cache_is_reused_and_a_damaged_one_is_dropped(runner, tmp_path, monkeypatch):
+    runtime = runner.describe().runtimes[0]  # First: its worker serves later tests too.
     monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "cache"))
     request = trial_request(runner, linear_classifier(tmp_path), "fp16")
-    runtime = runner.describe().runtimes[0]
 
     def cache_state():
         fresh = new_runner(runtime.name)

@@ -33,8 +33,16 @@ def test_cards_split_what_they_build_ahead_and_then_run_it(fleet, sweep):
     assert told < {(call.card, call.config) for call in fleet.calls}
 
 
+def test_a_grid_runs_in_the_order_in_which_its_card_builds(fleet, sweep):
+    fleet.stations = [compiling("0")]
+    sweep(GRID + "[space]\nprecision = ['fp32', 'fp16', 'int8']\nbatch_size = [1, 2, 3, 4]")
+    following = zip(fleet.announced, fleet.announced[1:], strict=False)
+    pairs = [(upcoming[0], request) for (*_, upcoming), (_, request, _) in following if upcoming]
+    assert len(pairs) >= 9 and all(told.config == ran.config for told, ran in pairs)
+
+
 @pytest.mark.parametrize(("parallel_builds", "waiting", "told"), [(None, 4, 3), (1, 2, 0)])
-def test_a_learning_sampler_is_asked_for_a_burst_and_no_more(
+def test_a_learning_sampler_is_asked_only_far_enough_ahead_to_hide_a_build(
     fleet, tmp_path, out, monkeypatch, parallel_builds, waiting, told
 ):
     asked, add = [], Agenda._add

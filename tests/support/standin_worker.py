@@ -65,7 +65,7 @@ class FaultyService(service.Service):
 
     def build(self, key, request):
         if "STANDIN_FAULTS" not in os.environ:
-            return super().build(key, request)
+            return super().build(key, replace(request, compile_only=False))
         folder = Path(os.environ["STANDIN_FAULTS"])
         folder.mkdir(parents=True, exist_ok=True)
         marker = take_fault(folder)
@@ -79,7 +79,7 @@ class FaultyService(service.Service):
             raise RuntimeError("CUDA failed with CUDA_ERROR_OUT_OF_MEMORY")
         self.poisoned |= kind == "poison"
         self.check_context()
-        columns = super().build(key, request)
+        columns = super().build(key, replace(request, compile_only=False))
         device = self._hardware.device
         entry = {
             "device_type": device.device_type,
@@ -89,6 +89,7 @@ class FaultyService(service.Service):
             "pid": os.getpid(),
         }
         if self.writes_engines:
+            columns["cuda_graph"] = request.cuda_graph
             entry |= self.write_what_is_missing(request)
         with (folder / "builds.log").open("a") as log:
             log.write(json.dumps(entry) + "\n")

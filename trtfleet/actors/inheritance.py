@@ -19,16 +19,22 @@ class Evaluations:
 
     def __init__(self) -> None:
         self._quality: dict[Hashable, Row] = {}
+        self._distrusted: set[Hashable] = set()
 
     def remember(self, request: TrialRequest, columns: Row) -> None:
         quality = {column.name: columns.get(column.name) for column in COLUMN_GROUPS["Quality"]}
         if quality["output_error"] is not None:
             self._quality[_lineage(request)] = quality
 
+    def distrust(self, request: TrialRequest) -> None:
+        """This engine was wrong. The fault may strike only now and then, between spot checks."""
+        self._distrusted.add(_lineage(request))
+
     def donor_for(self, request: TrialRequest) -> Row | None:
         """The "Quality" columns that this trial may inherit, if its outputs bear them out."""
         if (
             not request.measurement.inherit_accuracy
+            or _lineage(request) in self._distrusted
             # TensorRT calibrates anew in each build, and its scales move with the batch size.
             or request.config.recipe.calibrator == "tensorrt"
             or sample_count(request.workload.evaluation) <= 2 * SPOT_CHECK_SAMPLES

@@ -1,13 +1,13 @@
-"""Several engines built at once, for a runtime that builds on the CPU and times no kernel."""
+"""Engines built ahead on other cores, for a runtime that builds on the CPU and times no kernel."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import queue
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -29,84 +29,176 @@ logger = logging.getLogger(__name__)
 _BUILDER_BYTES = 1024 * MIB
 _COPIES_OF_A_GRAPH = 4
 _SHARE_OF_MEMORY = 0.5
+_CORES_OF_A_BUILDER = 4  # TensorRT-RTX 1.6 compiles ResNet-18 in 2.3 s, with 9 s of CPU time.
+_BUILDER_NICENESS = 10
 
 
 def builder_count(request: TrialRequest, device: Device) -> int:
     """How many builds like this one the card's share of its node has room for."""
     if request.measurement.parallel_builds is not None:
         return request.measurement.parallel_builds
-    # The node's other cards may be measuring, and their launches need a core each.
     cores, room_bytes = room_of_a_card()
     if device.memory_mib:
         room_bytes = min(room_bytes, device.memory_mib * MIB)
     needed_bytes = _BUILDER_BYTES + _COPIES_OF_A_GRAPH * folder_bytes(request.graph.folder)
-    return min(cores, int(_SHARE_OF_MEMORY * room_bytes / needed_bytes))
+    return min(
+        max(cores // _CORES_OF_A_BUILDER, 2),
+        cores - 1,  # The measurement's launches need one.
+        int(_SHARE_OF_MEMORY * room_bytes / needed_bytes),
+    )
 
 
 class ParallelBuilds:
-    """Fills `waiting` in bursts. Each builder has left the GPU before a burst ends.
-
-    A builder needs a CUDA context and loads weights, so beside a measurement it would be in it.
-    """
+    """Builder processes that fill `waiting` in the background. They run nothing on the GPU."""
 
     def __init__(self, device: Device, waiting: WaitingEngines, use_gpu: bool) -> None:
         self._device, self._waiting, self._use_gpu = device, waiting, use_gpu
+        self._changed = threading.Condition()
+        self._builders: list[Worker] = []
+        self._threads: list[threading.Thread] = []
+        self._queued: dict[str, TrialRequest] = {}
+        self._under_way: set[str] = set()
         # Their own trials build these again, alone, and give the cause if they fail then too.
         self._failed: set[str] = set()
-        self._builders: list[Worker] = []
+        self._paused_s = 0.0
+
+    @property
+    def process_count(self) -> int:
+        return len(self._builders)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._builders and (self._queued or self._under_way))
 
     def plan(self, requests: Mapping[str, TrialRequest]) -> dict[str, TrialRequest]:
-        """Those to build now, by key: none unless the first is among them and has company."""
+        """Those that are still to be built, by key; none if builders would gain nothing."""
         due = {
             key: request
             for key, request in requests.items()
             if not (request.engine or key in self._waiting or key in self._failed)
         }
-        return due if next(iter(requests), None) in due and self._count(due) > 1 else {}
+        has_company = bool(due.keys() - list(requests)[:1])
+        return due if due and (self._builders or has_company) and self._room_for(due) > 1 else {}
 
     def build(self, spec: RuntimeSpec, due: Mapping[str, TrialRequest]) -> None:
-        jobs: queue.SimpleQueue[tuple[str, TrialRequest]] = queue.SimpleQueue()
-        for job in due.items():
-            jobs.put(job)
+        """Build all of `due`, and leave the GPU."""
+        try:
+            self.order(spec, due)
+            for key in due:
+                self.wait_for(key)
+        finally:
+            self.stop()
 
-        def work(builder: Worker) -> None:
-            with contextlib.closing(builder), contextlib.suppress(queue.Empty):
-                while self._builders:
-                    self._build_one(builder, *jobs.get_nowait())
+    def order(self, spec: RuntimeSpec, due: Mapping[str, TrialRequest]) -> None:
+        """Have these built in turn, in place of those that have not begun.
 
-        self._builders = [Worker(spec, self._use_gpu) for _ in range(max(self._count(due), 1))]
-        with ThreadPoolExecutor(len(self._builders)) as pool:
-            try:
-                list(pool.map(work, self._builders))
-            finally:
-                self.stop()
+        Builders start only here, so that no CUDA context is made during a measurement.
+        """
+        if any(builder.spec != spec for builder in self._builders):
+            self.stop()
+        with self._changed:
+            self._queued = {
+                key: request
+                for key, request in due.items()
+                if not (key in self._under_way or key in self._waiting or key in self._failed)
+            }
+            self._changed.notify_all()
+            wanted = min(len(due), self._room_for(due)) if self._queued else 0
+            missing = range(wanted - len(self._builders))
+            new = [Worker(spec, self._use_gpu, _BUILDER_NICENESS) for _ in missing]
+            self._builders += new
+        if new:
+            with ThreadPoolExecutor(len(new)) as pool:
+                pool.map(self._start, new)
+
+    def wait_for(self, key: str) -> None:
+        """Until that engine is built, or no builder will build it."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: not (key in self._under_way or (key in self._queued and self._builders))
+            )
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Freeze the builders, so that the block has the host's cores to itself."""
+        builders, began_s = list(self._builders) if self.is_busy else [], time.perf_counter()
+        try:
+            for builder in builders:
+                builder.suspend()
+            yield
+        finally:
+            self._paused_s += time.perf_counter() - began_s
+            for builder in builders:
+                builder.resume()
 
     def stop(self) -> None:
-        """End a burst. Any thread may call this."""
-        builders, self._builders = self._builders, []
+        """End the builders, and wait until they have left the GPU. Any thread may call this."""
+        with self._changed:
+            builders, self._builders, self._queued = self._builders, [], {}
+            threads, self._threads = self._threads, []
+            self._changed.notify_all()
         for builder in builders:
             builder.interrupt()
+        for thread in threads:
+            thread.join()
 
-    def _count(self, due: Mapping[str, TrialRequest]) -> int:
-        largest = max(due.values(), key=lambda it: folder_bytes(it.graph.folder))
-        return min(len(due), builder_count(largest, self._device))
+    def _room_for(self, due: Mapping[str, TrialRequest]) -> int:
+        graphs = {request.graph.folder: request for request in due.values()}
+        return builder_count(graphs[max(graphs, key=folder_bytes)], self._device)
 
-    def _build_one(self, builder: Worker, key: str, request: TrialRequest) -> None:
+    def _start(self, builder: Worker) -> None:
         try:
-            with tempfile.TemporaryDirectory(prefix="trtfleet-engine-") as scratch:
-                folder = Path(scratch)
-                order = build_request(request, folder)
-                order = replace(order, cuda_graph=False, kernels_file=str(folder / KERNELS_FILE))
-                builder.start()
-                began_s = time.perf_counter()
-                built = builder.call(
-                    "build", 0, order, timeout_s=request.measurement.build_timeout_s
-                )
-                built["build_s"] = time.perf_counter() - began_s
-                if columns := describe_build(folder, built):
-                    self._waiting.keep(key, folder, columns)
+            builder.start()
+        except (TrtfleetError, OSError) as error:
+            logger.debug("A builder did not start: %s", error)
+        with self._changed:
+            if not builder.is_running:  # Or each trial would wait for it to fail again.
+                self._failed.update(self._queued)
+            thread = threading.Thread(target=self._work, args=[builder], daemon=True)
+            self._threads = [it for it in self._threads if it.is_alive()] + [thread]
+            thread.start()
+
+    def _work(self, builder: Worker) -> None:
+        try:
+            while builder.is_running and (job := self._next_job(builder)):
+                self._do(builder, *job)
+        finally:
+            builder.close()
+            with self._changed:
+                self._builders = [it for it in self._builders if it is not builder]
+                self._changed.notify_all()
+
+    def _next_job(self, builder: Worker) -> tuple[str, TrialRequest] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queued or builder not in self._builders)
+            if builder not in self._builders:
+                return None
+            key = next(iter(self._queued))
+            self._under_way.add(key)
+            return key, self._queued.pop(key)
+
+    def _do(self, builder: Worker, key: str, request: TrialRequest) -> None:
+        try:
+            self._build_one(builder, key, request)
         except (TrtfleetError, OSError) as error:
             logger.debug("%s was not built ahead: %s", request.config.config_id, error)
-        builder.unload()
-        if key not in self._waiting:
-            self._failed.add(key)
+        finally:
+            with self._changed:
+                if key not in self._waiting and builder in self._builders:
+                    self._failed.add(key)
+                self._under_way.remove(key)
+                self._changed.notify_all()
+
+    def _build_one(self, builder: Worker, key: str, request: TrialRequest) -> None:
+        with tempfile.TemporaryDirectory(prefix="trtfleet-engine-") as scratch:
+            folder = Path(scratch)
+            order = replace(
+                build_request(request, folder),
+                kernels_file=str(folder / KERNELS_FILE),
+                compile_only=True,
+            )
+            began_s = time.perf_counter() - self._paused_s
+            built = builder.call("build", 0, order, timeout_s=request.measurement.build_timeout_s)
+            built["build_s"] = max(time.perf_counter() - self._paused_s - began_s, 0.0)
+            if columns := describe_build(folder, built):
+                self._waiting.keep(key, folder, columns)

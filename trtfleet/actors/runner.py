@@ -59,29 +59,41 @@ class DeviceRunner:
     ) -> TrialResult:
         """One trial. A hang, an abort or a wrong output is the result's status, not an error.
 
-        The `upcoming` trials are expected on this device. They may be built beside this one, or
-        share its engine.
+        The `upcoming` trials are expected on this device, in that order. They may be built while
+        this one runs, or share its engine.
         """
-        ahead_s = self._build_together([request, *upcoming], on_stage)
-        steps = partial(_search_steps, self._waiting, self._evaluations)
+        began_s, key = time.perf_counter(), self._key(request)
+        if due := self._parallel.plan(self._buildable_ahead([request, *upcoming])):
+            on_stage("building")
+            self._parallel.order(self._workers[request.config.runtime].spec, due)
+        elif not self._runtime_of(request).builds_on_cpu:
+            self._parallel.stop()  # It times kernels, and may want all of the GPU's memory.
+        self._parallel.wait_for(key)
+        waited_s = time.perf_counter() - began_s if due else 0.0
+        steps = partial(_search_steps, self._waiting, self._evaluations, self._parallel)
+        has_builders = self._parallel.process_count > 0
         (result,) = self._carry_out([request], steps, on_stage)
-        key = self._key(request)
+        if result.columns["status"] == "out_of_memory" and has_builders:
+            self._parallel.stop()  # The memory that it lacked may be theirs.
+            (result,) = self._carry_out([request], steps, on_stage)
         if result.columns["status"] != "ok" or key not in map(self._key, upcoming):
             self._waiting.drop(key)
-        if not ahead_s:
+        if not waited_s:
             return result
         own_s = result.card_build_s or result.columns.get("build_s") or 0.0
-        return replace(result, card_build_s=ahead_s + own_s)
+        return replace(result, card_build_s=waited_s + own_s)
 
     def confirm(
         self, requests: Sequence[TrialRequest], on_stage: OnStage = lambda _: None
     ) -> list[TrialResult]:
         """Measure engines again: for longer, in turn with one another, and with copies too."""
-        # The others only load, and their kernels are in the node's cache if they ran there.
-        unbuilt = [request for request in requests if not request.engine]
-        self._build_together(unbuilt, on_stage)
+        self.describe()
+        self._parallel.stop()
+        if due := self._parallel.plan(self._buildable_ahead(requests)):
+            on_stage("building")
+            self._parallel.build(self._workers[requests[0].config.runtime].spec, due)
         results = self._carry_out(requests, partial(_confirm_steps, self._waiting), on_stage)
-        for request in unbuilt:
+        for request in requests:
             self._waiting.drop(self._key(request))
         return results
 
@@ -106,25 +118,18 @@ class DeviceRunner:
         device = "GPU" if self._use_gpu else "CPU"
         raise TrtfleetError("\n".join([f"No runtime can use the {device}.", *causes]))
 
-    def _build_together(self, requests: Sequence[TrialRequest], on_stage: OnStage) -> float:
-        """Build the first beside the others of its runtime, where that can; the seconds taken."""
-        device, began_s = self.describe().device, time.perf_counter()
+    def _buildable_ahead(self, requests: Sequence[TrialRequest]) -> dict[str, TrialRequest]:
+        """By key, those of the first one's runtime, if that builds on the CPU."""
         runtime = self._runtime_of(requests[0]) if requests else None
         if not (runtime and runtime.builds_on_cpu):
-            return 0.0
-        due = self._parallel.plan(
-            {
-                self._key(it): it
-                for it in requests
-                if it.config.runtime == runtime.name
-                and not why_unsupported(it.config.recipe, runtime, device)
-            }
-        )
-        if not due:
-            return 0.0
-        on_stage("building")
-        self._parallel.build(self._workers[runtime.name].spec, due)
-        return time.perf_counter() - began_s
+            return {}
+        device = self.describe().device
+        return {
+            self._key(it): it
+            for it in requests
+            if it.config.runtime == runtime.name
+            and not why_unsupported(it.config.recipe, runtime, device)
+        }
 
     def _key(self, request: TrialRequest) -> str:
         runtime = self._runtime_of(request)
@@ -138,8 +143,9 @@ class DeviceRunner:
     ) -> list[TrialResult]:
         trials = [self._new_trial(request, on_stage) for request in requests]
         try:
+            builders = self._parallel.process_count  # None joins them during a trial.
             failure = _first_failure(steps(trials))
-            own_processes = sum(worker.is_running for worker in self._workers.values())
+            own_processes = builders + sum(it.is_running for it in self._workers.values())
             for trial in trials if failure is None else ():
                 trial.profile_layers()
         except BaseException:
@@ -197,12 +203,21 @@ def _search_plan(settings: MeasurementSettings) -> WindowPlan:
 
 
 def _search_steps(
-    waiting: WaitingEngines, evaluations: Evaluations, trials: list[Trial]
+    waiting: WaitingEngines, evaluations: Evaluations, builds: ParallelBuilds, trials: list[Trial]
 ) -> Iterator[Step]:
     for trial in trials:
         yield trial, partial(trial.build, waiting)
         yield trial, partial(trial.evaluate, evaluations)
-        yield trial, partial(trial.measure, _search_plan(trial.request.measurement))
+        yield trial, partial(_measure_beside, builds, trial)
+
+
+def _measure_beside(builds: ParallelBuilds, trial: Trial) -> None:
+    """Builders go on only through a window whose times a busy host cannot move."""
+    plan = _search_plan(trial.request.measurement)
+    if builds.is_busy and trial.try_measuring_on_a_busy_host(plan):
+        return
+    with builds.paused():
+        trial.measure(plan)
 
 
 def _confirm_steps(waiting: WaitingEngines, trials: list[Trial]) -> Iterator[Step]:

@@ -39,8 +39,8 @@ _FAULTS = ("out_of_memory", "timeout", "crashed")
 class Worker:
     """One runtime's process. It starts on demand, so also after a fault."""
 
-    def __init__(self, spec: RuntimeSpec, use_gpu: bool) -> None:
-        self.spec, self._use_gpu = spec, use_gpu
+    def __init__(self, spec: RuntimeSpec, use_gpu: bool, niceness: int = 0) -> None:
+        self.spec, self._use_gpu, self._niceness = spec, use_gpu, niceness
         self._process: subprocess.Popen[bytes] | None = None
         # Linux ends the worker when the *thread* that started it ends, so that thread must last.
         self._starter = ThreadPoolExecutor(1, thread_name_prefix="worker-parent")
@@ -111,7 +111,7 @@ class Worker:
         if self._process is None:
             return
         process, self._process = self._process, None
-        _kill(process)
+        _send_signal(process, signal.SIGKILL)
         # A process stuck in the driver may outlive even SIGKILL.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_UNLOAD_TIMEOUT_S)
@@ -121,7 +121,16 @@ class Worker:
     def interrupt(self) -> None:
         """From another thread: fail the call that is under way."""
         if process := self._process:
-            _kill(process)
+            _send_signal(process, signal.SIGKILL)
+
+    def suspend(self) -> None:
+        """Take the process off the CPU until `resume`. Any thread may call either."""
+        if process := self._process:
+            _send_signal(process, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        if process := self._process:
+            _send_signal(process, signal.SIGCONT)
 
     def close(self) -> None:
         self.stop()
@@ -161,6 +170,9 @@ class Worker:
                 )
             ).result()
             self._connection = Connection(ours.detach())
+        if self._niceness:
+            with contextlib.suppress(OSError):  # This process may be nicer still.
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, self._niceness)
 
     def _cause_of_death(self) -> str:
         try:
@@ -188,13 +200,13 @@ class Worker:
         return TrialError(error.status, message)
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def _send_signal(process: subprocess.Popen[bytes], number: int) -> None:
     if process.poll() is None:
         with contextlib.suppress(psutil.Error):
             # A runtime's `python` may be a wrapper that keeps the real worker as its child.
             for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
+                child.send_signal(number)
+        process.send_signal(number)
 
 
 def _shortened(text: str) -> str:

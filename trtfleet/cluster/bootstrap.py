@@ -49,10 +49,11 @@ def _prefer(import_paths: list[str]) -> None:
     importlib.invalidate_caches()
 
 
-def call_as_driver(import_paths: list[str], cache: str, call: bytes) -> bytes:
+def call_as_driver(import_paths: list[str], cache: str, call: bytes, threads: str = "1") -> bytes:
     """Make a call on the driver's machine, with the driver's modules and cache."""
     _prefer(import_paths)
     os.environ["TRTFLEET_CACHE"] = cache
+    os.environ["OMP_NUM_THREADS"] = threads
     function, arguments = pickle.loads(call)
     return _outcome(lambda: function(*arguments))
 

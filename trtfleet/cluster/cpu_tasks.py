@@ -13,6 +13,7 @@ import ray
 from ray import cloudpickle
 
 from trtfleet.cluster import bootstrap
+from trtfleet.engines.timers import cpu_threads
 from trtfleet.records.errors import TrialError, TrtfleetError
 from trtfleet.records.files import cache_root
 
@@ -20,7 +21,7 @@ from trtfleet.records.files import cache_root
 _turns = threading.BoundedSemaphore(max(2, (os.cpu_count() or 1) // 2))
 _running: set[Any] = set()
 _running_changed = threading.Condition()
-_task = ray.remote(num_cpus=0, max_retries=1)(bootstrap.call_as_driver)
+_task: Any = ray.remote(num_cpus=0, max_retries=1)(bootstrap.call_as_driver)
 
 
 def import_paths() -> list[str]:
@@ -39,6 +40,11 @@ def require_connection() -> None:
         raise TrtfleetError("Not connected to Ray. Do this inside `with cluster.connect():`.")
 
 
+def _threads() -> str:
+    """Ray would allow a task one. The other cores are left to the node's GPUs."""
+    return os.environ.get("OMP_NUM_THREADS") or str(min(max(cpu_threads() // 4, 1), 8))
+
+
 def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function` in a Ray task on the driver's node, and wait for what it returns.
 
@@ -51,7 +57,7 @@ def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
             require_connection()
             here = on_node(ray.get_runtime_context().get_node_id())
             task = _task.options(scheduling_strategy=here)
-            outcome = task.remote(import_paths(), str(cache_root()), call)
+            outcome = task.remote(import_paths(), str(cache_root()), call, _threads())
             _running.add(outcome)
         try:
             return bootstrap.unwrap(ray.get(outcome))

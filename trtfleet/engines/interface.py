@@ -39,6 +39,7 @@ class BuildRequest:
     engine_file: str | None = None
     # The same for the kernels that a runtime compiles as it loads the engine.
     kernels_file: str | None = None
+    compile_only: bool = False  # Write those two files and load nothing; see `Compiler`.
 
     @property
     def batch_size(self) -> int:
@@ -76,3 +77,10 @@ class Backend(Protocol):
 
     def build(self, request: BuildRequest) -> Engine:
         """Raises `TrialError`, or the runtime's own exception."""
+
+
+class Compiler(Backend, Protocol):
+    """A backend whose `info.builds_on_cpu` is true."""
+
+    def compile(self, request: BuildRequest) -> dict[str, Any]:
+        """Write the engine and its kernels, and run nothing on the device. Gives `build_cache`."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,8 @@ from trtfleet.records.devices import Device
 from trtfleet.records.errors import InputError, TrialError, TrtfleetError
 from trtfleet.records.files import hash_json
 from trtfleet.records.runtimes import RuntimeSpec
+
+_NO_CONTEXT = "TensorRT could not make an execution context."
 
 
 class TensorRTBackend:
@@ -49,19 +53,13 @@ class TensorRTBackend:
         self._timing_cache: Any = None
 
     def build(self, request: BuildRequest) -> Engine:
-        engine_file = Path(request.engine_file) if request.engine_file else None
-        warm: bool | None = None
-        if engine_file and engine_file.exists():
-            serialized = engine_file.read_bytes()
-        else:
-            serialized, warm = self._serialize(request)
-            if engine_file:
-                engine_file.write_bytes(serialized)
-        loaded = self._runtime.deserialize_cuda_engine(serialized)
-        if loaded is None:
-            raise TrialError("build_failed", "TensorRT could not load the engine.")
+        serialized, warm = self._read_or_serialize(request)
+        loaded = self._load(self._runtime, serialized)
         if self._dialect.compiles_just_in_time:
-            engine, warm = self._start_just_in_time(loaded, request)
+            config = loaded.create_runtime_config()
+            with self._cached_kernels(config, request) as (cache, warm):
+                engine = self._start(loaded, loaded.create_execution_context(config), request)
+            engine.keep_alive(config, cache)
         else:
             engine = self._start(loaded, loaded.create_execution_context(), request)
         context_bytes = getattr(loaded, self._dialect.context_memory_attribute)
@@ -71,6 +69,37 @@ class TensorRTBackend:
             build_cache=None if warm is None else "warm" if warm else "cold",
         )
         return engine
+
+    def compile(self, request: BuildRequest) -> dict[str, Any]:
+        serialized, _ = self._read_or_serialize(request)
+        # Another engine may be under measurement, so neither weights nor activations go to the GPU.
+        runtime = self._trt.Runtime(self._logger)
+        if hasattr(runtime, "defer_weights_loading"):
+            runtime.defer_weights_loading = True
+        loaded = self._load(runtime, serialized)
+        config = loaded.create_runtime_config()
+        strategies = self._trt.ExecutionContextAllocationStrategy
+        config.set_execution_context_allocation_strategy(strategies.USER_MANAGED)
+        with self._cached_kernels(config, request) as (cache, warm):
+            if loaded.create_execution_context(config) is None:
+                raise TrialError("build_failed", _NO_CONTEXT)
+        del cache, config, loaded  # TensorRT requires that they go before their runtime.
+        return {"build_cache": "warm" if warm else "cold"}
+
+    def _read_or_serialize(self, request: BuildRequest) -> tuple[bytes, bool | None]:
+        engine_file = Path(request.engine_file) if request.engine_file else None
+        if engine_file and engine_file.exists():
+            return engine_file.read_bytes(), None
+        serialized, warm = self._serialize(request)
+        if engine_file:
+            engine_file.write_bytes(serialized)
+        return serialized, warm
+
+    def _load(self, runtime: Any, serialized: bytes) -> Any:
+        loaded = runtime.deserialize_cuda_engine(serialized)
+        if loaded is None:
+            raise TrialError("build_failed", "TensorRT could not load the engine.")
+        return loaded
 
     def _load_plugins(self, library: str) -> None:
         try:
@@ -105,10 +134,9 @@ class TensorRTBackend:
         config.set_timing_cache(self._timing_cache, False)
         return False
 
-    def _start_just_in_time(
-        self, loaded: Any, request: BuildRequest
-    ) -> tuple[TensorRTEngine, bool]:
-        config = loaded.create_runtime_config()
+    @contextmanager
+    def _cached_kernels(self, config: Any, request: BuildRequest) -> Iterator[tuple[Any, bool]]:
+        """Gives the runtime cache and whether it is warm, and stores what the block compiles."""
         # The lazy strategy would time a fallback kernel while the real one compiles.
         strategies = self._trt.DynamicShapesKernelSpecializationStrategy
         config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
@@ -120,16 +148,14 @@ class TensorRTBackend:
         stored = compiled or shared_file.read()
         warm = bool(stored) and bool(cache.deserialize(stored))
         config.set_runtime_cache(cache)
-        engine = self._start(loaded, loaded.create_execution_context(config), request)
-        engine.keep_alive(config, cache)
+        yield cache, warm
         if not compiled:
             compiled = bytes(cache.serialize())
             shared_file.write(compiled)
             if own_file:
                 own_file.write_bytes(compiled)
-        return engine, warm
 
     def _start(self, loaded: Any, context: Any, request: BuildRequest) -> TensorRTEngine:
         if context is None:
-            raise TrialError("build_failed", "TensorRT could not make an execution context.")
+            raise TrialError("build_failed", _NO_CONTEXT)
         return TensorRTEngine(self._trt, self._cuda, loaded, context, request)

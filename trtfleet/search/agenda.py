@@ -32,7 +32,7 @@ Assignment = list[Trial]
 _MAX_LOSSES = 5
 # Trials that wait, beyond one for each card. Each is chosen without the rows that arrive meanwhile.
 _AHEAD_OF_A_LEARNER, _AHEAD_OF_A_SURVEY, _AHEAD_IN_ANY_ORDER = 1, 7, 63
-# Four builds at once. In replays on recorded tables this cost TPE 6% more trials, and six 20%.
+# Enough to hide a build. In replays on recorded tables this cost TPE 6% more trials, and six 20%.
 _AHEAD_FOR_PARALLEL_BUILDS = 3
 _MOST_BUILT_AHEAD, _MOST_BYTES_AHEAD = 47, 4 << 30
 
@@ -53,12 +53,13 @@ class Agenda:
         self._is_confirmed = False
         self._seen_cards: set[str] = set()
         self._warmth = Warmth()
+        self._announcements = itertools.count()
         self._builds_in_parallel = campaign.measurement.parallel_builds != 1
         search = campaign.search
         self._learns = search.sampler not in ("grid", "random") or bool(search.recommender)
         if self._learns:
-            in_bursts = any(it.builds_on_cpu for it in ledger.runtimes.values())
-            hurries = in_bursts and self._builds_in_parallel and not search.recommender
+            builds_ahead = any(it.builds_on_cpu for it in ledger.runtimes.values())
+            hurries = builds_ahead and self._builds_in_parallel and not search.recommender
             self._ahead = _AHEAD_FOR_PARALLEL_BUILDS if hurries else _AHEAD_OF_A_LEARNER
         elif search.minutes or ledger.proposals.planned < len(ledger.tree.space):
             self._ahead = _AHEAD_OF_A_SURVEY
@@ -118,7 +119,12 @@ class Agenda:
         # Where the sampler's order matters, cards only trade trials that they would start anyway.
         patience = math.inf if self._ahead == _AHEAD_IN_ANY_ORDER else len(cards) - 1
         due = (it for it in ready if it[0].urgent or it[0].passed_over >= patience)
-        chosen = next(due, None) or max(ready, key=lambda it: self._fit(it[0], device))
+        built = [it for it in ready if it[0].expected_on == device.uuid]
+        chosen: Assignment | None
+        if built and patience == math.inf and not any(it[0].losses for it in ready):
+            chosen = min(built, key=lambda it: it[0].announced)  # The card builds in this order.
+        else:
+            chosen = next(due, None) or max(ready, key=lambda it: self._fit(it[0], device))
         for assignment in ready[: ready.index(chosen)]:
             assignment[0].passed_over += 1
         self._warmth.note(device, chosen[0].config)
@@ -144,7 +150,7 @@ class Agenda:
             most = min(math.ceil(len(expected) / len(cards)), _MOST_BUILT_AHEAD)
         others = set(cards) - {device.uuid}
         free = [it for it in expected if (it.card or it.expected_on) not in others]
-        free.sort(key=lambda it: it.expected_on != device.uuid)
+        free.sort(key=lambda it: it.announced if it.expected_on == device.uuid else math.inf)
         engine = started.config.as_built()
         chosen = [
             trial
@@ -153,7 +159,8 @@ class Agenda:
         ]
         chosen = _within_room(chosen)
         for trial in chosen:
-            trial.expected_on = device.uuid
+            if trial.expected_on != device.uuid:
+                trial.expected_on, trial.announced = device.uuid, next(self._announcements)
         return chosen
 
     def note_outcomes(

@@ -24,6 +24,8 @@ from trtfleet.search.scheduler import Scheduler
 from trtfleet.search.space import device_space
 from trtfleet.search.time_use import TimeUse
 
+_FIRST_REWRITES = 2  # The float baseline, and a lower precision beside it.
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -58,7 +60,8 @@ def run(
         if _may_start_early(campaign, place, address):
             head_start.enter_context(cluster.connect(address))
             head_start.enter_context(fleet.claiming())
-            cluster.import_ahead(quantize.rewrite)
+            for _ in range(_FIRST_REWRITES):
+                cluster.import_ahead(quantize.rewrite)
         time_use.note_preparing()
         workloads = prepare(campaign)
         time_use.note_prepared()

@@ -14,7 +14,8 @@ from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.runtimes import GraphTarget
 from trtfleet.records.workload import RewrittenGraph, Workload
 
-_FLOAT_PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+# Copies and casts have lanes of their own, and keep the GPU fed while a model is quantized.
+_LANES = {"fp32": "copy", "tf32": "copy", "fp16": "cast", "bf16": "cast"}
 
 
 class Rewrites:
@@ -24,7 +25,7 @@ class Rewrites:
         self._settings = settings
         self._on_ready = on_ready
         self._graphs: dict[object, Future[RewrittenGraph]] = {}
-        self._latest: dict[tuple[int, bool], Future[RewrittenGraph]] = {}
+        self._latest: dict[tuple[int, str | None], Future[RewrittenGraph]] = {}
         self._durations_s: list[float] = []
         self._closed = False
 
@@ -41,8 +42,7 @@ class Rewrites:
             return self._graphs[key]
         graph: Future[RewrittenGraph] = Future()
         # One at a time for each model, so that its calibration pass is made once and shared.
-        # Casts have their own lane, and keep the GPU fed meanwhile.
-        lane = (id(workload), recipe.precision in _FLOAT_PRECISIONS and not recipe.sparsity)
+        lane = (id(workload), None if recipe.sparsity else _LANES.get(recipe.precision))
         earlier = self._latest.get(lane)
         self._graphs[key] = self._latest[lane] = graph
 

@@ -34,6 +34,7 @@ class Trial:
     urgent: bool = False  # Other trials, or other cards, wait for its row.
     losses: int = 0
     expected_on: str | None = None  # The uuid of the card that may have built it ahead.
+    announced: int = 0  # Its place in the order in which that card was told of its trials.
     passed_over: int = 0  # Times that a later trial went first, for its warmer caches.
     trial_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 

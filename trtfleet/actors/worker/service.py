@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from trtfleet.actors.worker.hardware import open_hardware
 from trtfleet.actors.worker.measuring import Window, WindowPlan, measure_window
 from trtfleet.actors.worker.outputs import write_outputs
 from trtfleet.engines import BuildRequest, Engine, open_backend
+from trtfleet.engines.interface import Compiler
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrialError, TrtfleetError
 from trtfleet.records.layers import Layer
@@ -49,6 +50,8 @@ class Service:
         """The reply shows that the worker is alive."""
 
     def build(self, key: int, request: BuildRequest) -> dict[str, Any]:
+        if request.compile_only:
+            return cast(Compiler, self._backend).compile(request)
         engine = self._backend.build(request)
         self._engines[key] = engine, request
         cuda = self._hardware.cuda

@@ -148,7 +148,7 @@ def _stacked(
                 f"{origin}: a sample of {spec.name!r} has the shape {list(sample.shape)}, and the "
                 f"model takes {list(shape)}. Save arrays of the shape {['samples', *shape]}."
             )
-    values = np.stack(samples)
+    values = np.ascontiguousarray(np.stack(samples))  # Once: it is both written and hashed.
     if values.dtype.kind not in "biuf":
         raise InputError(f"{origin}: {spec.name!r} holds {values.dtype}. Save it as {spec.dtype}.")
     with np.errstate(invalid="ignore", over="ignore"):
