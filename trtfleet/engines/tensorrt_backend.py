@@ -81,9 +81,10 @@ class TensorRTBackend:
         strategies = self._trt.ExecutionContextAllocationStrategy
         config.set_execution_context_allocation_strategy(strategies.USER_MANAGED)
         with self._cached_kernels(config, request) as (cache, warm):
-            if loaded.create_execution_context(config) is None:
+            context = loaded.create_execution_context(config)
+            if context is None:
                 raise TrialError("build_failed", _NO_CONTEXT)
-        del cache, config, loaded  # TensorRT requires that they go before their runtime.
+        del context, config, cache, loaded  # TensorRT requires this order.
         return {"build_cache": "warm" if warm else "cold"}
 
     def _read_or_serialize(self, request: BuildRequest) -> tuple[bytes, bool | None]:
