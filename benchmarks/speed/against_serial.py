@@ -19,8 +19,8 @@ from sides import FIGURES, key_of
 GRIDS = {
     "tensorrt-rtx": {
         "precision": ["tf32", "fp16"],
-        "batch_size": [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128],
-        "cuda_graph": [True],
+        "batch_size": [1, 2, 4, 8, 16, 32, 48, 64, 128],
+        "cuda_graph": [False, True],
     },
     "tensorrt": {
         "precision": ["fp32", "fp16", "int8"],

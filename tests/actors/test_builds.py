@@ -1,7 +1,6 @@
 """Engines that are built side by side, shared, or found again after a crash."""
 
 import json
-import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,8 +12,7 @@ import pytest
 from tests.support.graphs import QUICK, linear_classifier, trial_request
 from tests.support.servers import wait_until
 from tests.support.standins import inject_fault, standin_runtime
-from trtfleet.actors import DeviceRunner, node_room, parallel_builds, trial
-from trtfleet.actors.supervisor import Worker
+from trtfleet.actors import DeviceRunner, node_room, parallel_builds
 from trtfleet.records.devices import Device
 from trtfleet.records.trial import ENGINE_FILE
 
@@ -103,42 +101,26 @@ def test_engines_are_built_side_by_side_and_winners_meet_no_builder(start, workl
     assert {it.pid for it in workers()} == present and not waiting(faults)
 
 
-@pytest.mark.parametrize(
-    ("cuda_graph", "include_copies", "host_bound_below_ms", "pauses"),
-    [
-        (True, False, 0, [False]),
-        (True, False, math.inf, [False, True]),
-        (True, True, 0, [True]),
-        (False, False, 0, [True]),
-    ],
-)
-def test_builders_are_paused_for_times_that_the_host_can_move(
-    start, workload, faults, monkeypatch, cuda_graph, include_copies, host_bound_below_ms, pauses
-):
-    monkeypatch.setattr(trial, "_HOST_BOUND_BELOW_MS", host_bound_below_ms)
+def test_builders_stand_still_while_an_engine_is_timed(start, workload, faults):
     runner = start("compiler")
-    first, second, third = requests_for(runner, workload, 1, 2, 3, cuda_graph=cuda_graph)
+    first, second, third = requests_for(runner, workload, 1, 2, 3)
     runner.run(first, upcoming=[second])
     wait_until(lambda: is_ready(faults), "the second engine")
-    hangs, seen = [], []
+    expected = {"evaluating": 0, "measuring": 2, "profiling": 2}
 
-    def suspend(builder, suspend=Worker.suspend):
-        suspend(builder)
-        wait_until(lambda: psutil.Process(builder._process.pid).status() == "stopped", "a pause")
+    def stopped():
+        return [it.status() for it in workers()].count("stopped")
 
     def on_stage(stage):
-        if stage == "evaluating" and not hangs:  # This trial's own engine is loaded by now.
-            hangs.append(inject_fault(faults, "hang"))
+        if stage == "evaluating":  # This trial's own engine is loaded by now.
+            hang = inject_fault(faults, "hang")
             runner._parallel.order(standin_runtime("compiler"), {"next": third})
-            wait_until(hangs[0].exists, "a build to be under way")
-        if stage == "measuring":
-            seen.append([it.status() for it in workers()].count("stopped") == 2)
+            wait_until(hang.exists, "a build to be under way")
+        if (count := expected.pop(stage, None)) is not None:
+            wait_until(lambda: stopped() == count, f"{count} builders to stand still")
 
-    monkeypatch.setattr(Worker, "suspend", suspend)
-    measurement = TWO_AT_ONCE.model_copy(update={"include_copies": include_copies})
-    assert runner.run(replace(second, measurement=measurement), on_stage).columns["status"] == "ok"
-    assert seen == pauses
-    wait_until(lambda: all(it.status() != "stopped" for it in workers()), "the builders to go on")
+    assert runner.run(second, on_stage).columns["status"] == "ok" and not expected
+    wait_until(lambda: not stopped(), "the builders to go on")
 
 
 def test_builders_give_way_to_a_trial_that_lacks_memory(start, workload, faults):
@@ -244,7 +226,7 @@ def test_cards_share_what_their_container_may_use(tmp_path, monkeypatch, files, 
 
 @pytest.mark.parametrize(
     ("cores", "host_gib", "card_gib", "count"),
-    [(2, 99, 80, 1), (4, 99, 80, 2), (16, 99, 80, 4), (16, 5, 80, 2), (16, 99, 8, 3)],
+    [(1, 99, 80, 1), (4, 99, 80, 2), (16, 99, 80, 4), (16, 5, 80, 2), (16, 99, 8, 3)],
 )
 def test_builders_are_limited_by_cores_and_both_memories(
     start, workload, monkeypatch, cores, host_gib, card_gib, count

@@ -89,7 +89,6 @@ class FaultyService(service.Service):
             "pid": os.getpid(),
         }
         if self.writes_engines:
-            columns["cuda_graph"] = request.cuda_graph
             entry |= self.write_what_is_missing(request)
         with (folder / "builds.log").open("a") as log:
             log.write(json.dumps(entry) + "\n")

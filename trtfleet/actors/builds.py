@@ -18,6 +18,7 @@ from trtfleet.records.files import cache_root, hash_file, hash_json
 from trtfleet.records.runtimes import RuntimeInfo, RuntimeSpec
 from trtfleet.records.trial import ENGINE_FILE, TrialRequest
 from trtfleet.records.workload import GRAPH_FILE, TORCH_FILE
+from trtfleet.workloads.data.disk import link_or_copy
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ class WaitingEngines:
                 hashes[KERNELS_FILE] = hash_file(folder / KERNELS_FILE)
             (self._root / key).mkdir(parents=True, exist_ok=True)
             for name in hashes:
-                shutil.copyfile(folder / name, self._root / key / name)
+                _place(folder / name, self._root / key / name)
             receipt = json.dumps({"hashes": hashes, "columns": columns})
             (self._root / key / _RECEIPT_FILE).write_text(receipt)
         except OSError as error:
@@ -114,7 +115,7 @@ class WaitingEngines:
         with contextlib.suppress(OSError, ValueError):
             receipt = json.loads((self._root / key / _RECEIPT_FILE).read_bytes())
             hashes = receipt["hashes"]
-            copies = {it: shutil.copyfile(self._root / key / it, folder / it) for it in hashes}
+            copies = {it: _place(self._root / key / it, folder / it) for it in hashes}
             if {name: hash_file(copy) for name, copy in copies.items()} == hashes:
                 return dict(receipt["columns"])
         for name in (ENGINE_FILE, KERNELS_FILE):
@@ -123,3 +124,9 @@ class WaitingEngines:
 
     def drop(self, key: str) -> None:
         shutil.rmtree(self._root / key, ignore_errors=True)
+
+
+def _place(source: Path, target: Path) -> Path:
+    target.unlink(missing_ok=True)  # Writing to it would also change the files linked with it.
+    link_or_copy(source, target)
+    return target

@@ -43,13 +43,13 @@ def builder_count(request: TrialRequest, device: Device) -> int:
     needed_bytes = _BUILDER_BYTES + _COPIES_OF_A_GRAPH * folder_bytes(request.graph.folder)
     return min(
         max(cores // _CORES_OF_A_BUILDER, 2),
-        cores - 1,  # The measurement's launches need one.
+        cores,
         int(_SHARE_OF_MEMORY * room_bytes / needed_bytes),
     )
 
 
 class ParallelBuilds:
-    """Builder processes that fill `waiting` in the background. They run nothing on the GPU."""
+    """Builder processes that fill `waiting` in the background. They run no engine."""
 
     def __init__(self, device: Device, waiting: WaitingEngines, use_gpu: bool) -> None:
         self._device, self._waiting, self._use_gpu = device, waiting, use_gpu
@@ -66,10 +66,6 @@ class ParallelBuilds:
     def process_count(self) -> int:
         return len(self._builders)
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._builders and (self._queued or self._under_way))
-
     def plan(self, requests: Mapping[str, TrialRequest]) -> dict[str, TrialRequest]:
         """Those that are still to be built, by key; none if builders would gain nothing."""
         due = {
@@ -78,7 +74,7 @@ class ParallelBuilds:
             if not (request.engine or key in self._waiting or key in self._failed)
         }
         has_company = bool(due.keys() - list(requests)[:1])
-        return due if due and (self._builders or has_company) and self._room_for(due) > 1 else {}
+        return due if has_company and self._room_for(due) > 1 else {}
 
     def build(self, spec: RuntimeSpec, due: Mapping[str, TrialRequest]) -> None:
         """Build all of `due`, and leave the GPU."""
@@ -120,8 +116,10 @@ class ParallelBuilds:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Freeze the builders, so that the block has the host's cores to itself."""
-        builders, began_s = list(self._builders) if self.is_busy else [], time.perf_counter()
+        """Freeze the builders: each kernel that one loads would stall the block's GPU work."""
+        with self._changed:
+            builders = list(self._builders) if self._queued or self._under_way else []
+        began_s = time.perf_counter()
         try:
             for builder in builders:
                 builder.suspend()

@@ -59,26 +59,28 @@ class DeviceRunner:
     ) -> TrialResult:
         """One trial. A hang, an abort or a wrong output is the result's status, not an error.
 
-        The `upcoming` trials are expected on this device, in that order. They may be built while
-        this one runs, or share its engine.
+        The `upcoming` trials are expected on this device, in that order. They may be built beside
+        this one, though never while it is timed, or share its engine.
         """
         began_s, key = time.perf_counter(), self._key(request)
+        builds_on_cpu = self._runtime_of(request).builds_on_cpu
         if due := self._parallel.plan(self._buildable_ahead([request, *upcoming])):
             on_stage("building")
             self._parallel.order(self._workers[request.config.runtime].spec, due)
-        elif not self._runtime_of(request).builds_on_cpu:
+        elif not builds_on_cpu:
             self._parallel.stop()  # It times kernels, and may want all of the GPU's memory.
         self._parallel.wait_for(key)
-        waited_s = time.perf_counter() - began_s if due else 0.0
+        waited_s, has_builders = time.perf_counter() - began_s, self._parallel.process_count > 0
         steps = partial(_search_steps, self._waiting, self._evaluations, self._parallel)
-        has_builders = self._parallel.process_count > 0
         (result,) = self._carry_out([request], steps, on_stage)
         if result.columns["status"] == "out_of_memory" and has_builders:
             self._parallel.stop()  # The memory that it lacked may be theirs.
             (result,) = self._carry_out([request], steps, on_stage)
-        if result.columns["status"] != "ok" or key not in map(self._key, upcoming):
+        # Only a builder that times kernels might choose better ones for this engine's twin.
+        sound = ("ok", "wrong_output") if builds_on_cpu else ("ok",)
+        if result.columns["status"] not in sound or key not in map(self._key, upcoming):
             self._waiting.drop(key)
-        if not waited_s:
+        if not (due or has_builders):
             return result
         own_s = result.card_build_s or result.columns.get("build_s") or 0.0
         return replace(result, card_build_s=waited_s + own_s)
@@ -147,7 +149,8 @@ class DeviceRunner:
             failure = _first_failure(steps(trials))
             own_processes = builders + sum(it.is_running for it in self._workers.values())
             for trial in trials if failure is None else ():
-                trial.profile_layers()
+                with self._parallel.paused():
+                    trial.profile_layers()
         except BaseException:
             for trial in trials:
                 trial.worker.stop()  # It may still be in the middle of a step.
@@ -208,16 +211,12 @@ def _search_steps(
     for trial in trials:
         yield trial, partial(trial.build, waiting)
         yield trial, partial(trial.evaluate, evaluations)
-        yield trial, partial(_measure_beside, builds, trial)
+        yield trial, partial(_measure_alone, builds, trial)
 
 
-def _measure_beside(builds: ParallelBuilds, trial: Trial) -> None:
-    """Builders go on only through a window whose times a busy host cannot move."""
-    plan = _search_plan(trial.request.measurement)
-    if builds.is_busy and trial.try_measuring_on_a_busy_host(plan):
-        return
+def _measure_alone(builds: ParallelBuilds, trial: Trial) -> None:
     with builds.paused():
-        trial.measure(plan)
+        trial.measure(_search_plan(trial.request.measurement))
 
 
 def _confirm_steps(waiting: WaitingEngines, trials: list[Trial]) -> Iterator[Step]:

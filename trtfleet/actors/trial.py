@@ -41,8 +41,6 @@ from trtfleet.workloads.scoring.first_look import first_look_rows, is_hopeless
 logger = logging.getLogger(__name__)
 # A soak is judged by its end, when the GPU is hottest.
 _SOAK_TAIL_SHARE = 0.1
-# A graph is launched in microseconds, so the host keeps ahead of runs that are this long.
-_HOST_BOUND_BELOW_MS = 0.15
 # A first look at these would only add to their cost.
 _SELDOM_HOPELESS = ("fp32", "tf32", "fp16", "bf16", "uncalibrated")
 
@@ -142,16 +140,6 @@ class Trial:
     def measure(self, plan: WindowPlan) -> None:
         """Add a window to those from which latency and energy come."""
         self._windows.append(self._window("measuring", plan))
-
-    def try_measuring_on_a_busy_host(self, plan: WindowPlan) -> bool:
-        """As `measure`, unless the host has a part in this engine's times; then False."""
-        if plan.with_copies or not self._columns.get("cuda_graph"):
-            return False
-        window = self._window("measuring", plan)
-        if statistics.median(window.times_ms) < _HOST_BOUND_BELOW_MS:
-            return False
-        self._windows.append(window)
-        return True
 
     def measure_copies(self, plan: WindowPlan) -> None:
         if self._device.is_gpu and not self.request.measurement.include_copies:

@@ -72,7 +72,7 @@ class TensorRTBackend:
 
     def compile(self, request: BuildRequest) -> dict[str, Any]:
         serialized, _ = self._read_or_serialize(request)
-        # Another engine may be under measurement, so neither weights nor activations go to the GPU.
+        # The GPU's memory is left to the trial that runs: no weights, and no activations.
         runtime = self._trt.Runtime(self._logger)
         if hasattr(runtime, "defer_weights_loading"):
             runtime.defer_weights_loading = True

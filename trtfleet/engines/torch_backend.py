@@ -81,7 +81,7 @@ class _TorchEngine:
 
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         for spec, tensor in zip(self._request.inputs, self._host_inputs, strict=True):
-            tensor.copy_(torch.from_numpy(inputs[spec.name]))
+            np.copyto(tensor.numpy(), inputs[spec.name])
         self._switch_tf32()
         self._run_with_copies()
         if self._cuda:

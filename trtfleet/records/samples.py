@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from trtfleet.records.workload import TensorSpec
 
 Array = NDArray[Any]
+_MOST_MAPPED_BYTES = 8 << 20
 
 
 class Batch(NamedTuple):
@@ -40,21 +41,32 @@ def read_batches(
     *,
     pad: bool = False,
     rows: Sequence[int] | None = None,
+    read_only: bool = False,
 ) -> Iterator[Batch]:
-    """Every sample, or those in `rows`, in order. `pad` fills the last batch by repeating it."""
+    """Every sample, or those in `rows`, in order. `pad` fills the last batch by repeating it.
+
+    With `read_only`, a tensor may be a view of its file, which saves a copy.
+    """
     chosen = np.arange(sample_count(folder)) if rows is None else np.asarray(rows, dtype=np.intp)
+    arrays: list[Array] = []
+    mapped_bytes = 0
     for start in range(0, len(chosen), batch_size):
+        # Mapped anew now and then, so that resident memory does not grow with the data.
+        if not arrays or mapped_bytes > _MOST_MAPPED_BYTES:
+            files = (input_path(folder, number) for number in range(len(inputs)))
+            arrays, mapped_bytes = [np.asarray(np.load(it, mmap_mode="r")) for it in files], 0
         indices = chosen[start : start + batch_size]
         size = len(indices)
         if pad:
             indices = np.resize(indices, batch_size)
         tensors = {}
-        for number, spec in enumerate(inputs):
-            # Mapped anew for each batch, so that resident memory does not grow with the data.
-            array = np.load(input_path(folder, number), mmap_mode="r")
+        is_view = read_only and bool((np.diff(indices) == 1).all())
+        for spec, array in zip(inputs, arrays, strict=True):
             if spec.batch_axis is None:
                 values = np.array(array[indices[0]])
             else:
-                values = np.moveaxis(array[indices], 0, spec.batch_axis)
+                samples = array[indices[0] : indices[-1] + 1] if is_view else array[indices]
+                values = np.moveaxis(samples, 0, spec.batch_axis)
             tensors[spec.name] = np.asarray(values, dtype=spec.dtype, order="C")
+            mapped_bytes += values.nbytes
         yield Batch(size, tensors)

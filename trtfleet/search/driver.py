@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,7 +60,9 @@ def run(
     fleet = cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s)
     with ExitStack() as head_start:
         if _may_start_early(campaign, place, address):
-            head_start.enter_context(cluster.connect(address))
+            with ThreadPoolExecutor(1) as pool:  # Starting Ray is mostly waiting.
+                pool.submit(importlib.import_module, "torch")
+                head_start.enter_context(cluster.connect(address))
             head_start.enter_context(fleet.claiming())
             for _ in range(_FIRST_REWRITES):
                 cluster.import_ahead(quantize.rewrite)

@@ -62,9 +62,8 @@ class Service:
     ) -> None:
         """Run every sample, or those in `rows`; then leave the first batch in place for timing."""
         engine, request = self._engines[key]
-        batches = partial(
-            read_batches, Path(samples_folder), request.inputs, request.batch_size, pad=True
-        )
+        source = Path(samples_folder), request.inputs, request.batch_size
+        batches = partial(read_batches, *source, pad=True, read_only=True)
         with open(outputs_file, "wb") as file:
             for batch in batches(rows=rows):
                 write_outputs(file, batch.size, engine.infer(batch.tensors), request.outputs)
