@@ -7,6 +7,9 @@ There are three steps, and `--steps` runs only some. Give each the same backend 
 record   a grid campaign measures the whole space into --rows, or resumes there
 measure  a short real search on each side, with cold caches, writes what it costs to --costs
 replay   both searches run over --rows at those --costs, with no GPU, and write --out
+
+In place of `measure`, --costs may be what against_serial.py wrote. Its stage times then give a
+lower bound on the ratio; see stage_costs.py.
 """
 
 import json
@@ -20,6 +23,7 @@ import sides
 from recorded_grid import RecordedGrid, measured_objectives
 from search_replays import kernels_of, replay
 from serial_trial import points_of
+from stage_costs import costs_from_stages
 
 from trtfleet.records.errors import InputError
 from trtfleet.results import current_rows, load_results
@@ -116,6 +120,8 @@ def load_recorded(folder, costs):
 
 def run_replay(arguments):
     costs = json.loads(arguments.costs.read_text()) if arguments.costs.is_file() else {}
+    if "serial" in costs and "campaign" in costs:
+        costs = costs_from_stages(costs, sides.grid_of(arguments, GRID))
     if not {"tune", "campaign"} <= costs.keys():
         sys.exit(f"{arguments.costs} lacks a side's costs. Run --steps measure.")
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -81,7 +81,7 @@ def replay(recorded, grid, costs, seed_count, in_flight):
     arrivals = sum(it["tune_arrived"] for it in seeds)
     summary = {
         "ratio": round(medians["tune_s"] / medians["campaign_s"], 3),
-        "ratio_is_a_lower_bound": arrivals < seed_count,
+        "ratio_is_a_lower_bound": arrivals < seed_count or costs.get("favour_tune", False),
         "ratio_if_repeats_were_free": round(
             medians["tune_without_repeats_s"] / medians["campaign_s"], 3
         ),

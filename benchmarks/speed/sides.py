@@ -45,13 +45,16 @@ def new_parser(description):
     return parser
 
 
-def new_job(arguments, default_grid, python=None):
-    """What both sides are given: ResNet-18, its photos, a runtime and a grid."""
-    grid = {
+def grid_of(arguments, default_grid):
+    return {
         "precision": list(dict.fromkeys(arguments.precisions or default_grid["precision"])),
         "batch_size": sorted(set(arguments.batch_sizes or default_grid["batch_size"])),
         "cuda_graph": [False] if arguments.backend == "onnxruntime" else default_grid["cuda_graph"],
     }
+
+
+def new_job(arguments, default_grid, python=None):
+    """What both sides are given: ResNet-18, its photos, a runtime and a grid."""
     parts = ("calibration", "evaluation")
     photos = {it: str(arguments.photos.absolute() / f"{it}.parquet") for it in parts}
     for file in photos.values():
@@ -62,7 +65,7 @@ def new_job(arguments, default_grid, python=None):
     return {
         "backend": arguments.backend,
         "python": python and os.path.abspath(shutil.which(python)),
-        "grid": grid,
+        "grid": grid_of(arguments, default_grid),
         "model": MODELS["resnet18"] | photos,
     }
 

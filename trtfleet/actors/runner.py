@@ -1,4 +1,4 @@
-"""Owns one device, and does one thing on it at a time."""
+"""Owns one device, and runs one trial on it at a time."""
 
 from __future__ import annotations
 

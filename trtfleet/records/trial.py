@@ -80,6 +80,6 @@ class TrialResult:
     # A folder with ENGINE_FILE on the device's machine, which the receiver deletes when done.
     # None after a failure, and for runtimes that serialize no engine.
     engine: Path | None = None
-    # How long building held the card. It differs from `build_s` where builds ran side by side, or
-    # one served several trials.
+    # How long building held the card. It differs from `build_s` where the engine was built ahead,
+    # or served several trials.
     card_build_s: float | None = None
