@@ -2,6 +2,9 @@
 
 import json
 import os
+import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -10,9 +13,11 @@ import psutil
 import pytest
 
 from tests.support.graphs import QUICK, linear_classifier, trial_request
+from tests.support.ray_cluster import is_alive
 from tests.support.servers import wait_until
 from tests.support.standins import inject_fault, standin_runtime
-from trtfleet.actors import DeviceRunner, node_room, parallel_builds
+from trtfleet.actors import DeviceRunner, node_room, parallel_builds, trial
+from trtfleet.actors.supervisor import Worker
 from trtfleet.records.devices import Device
 from trtfleet.records.trial import ENGINE_FILE
 
@@ -70,7 +75,9 @@ def is_ready(faults):
 
 
 def workers():
-    return [it for it in psutil.Process().children() if "standin" in " ".join(it.cmdline())]
+    found = psutil.process_iter(["ppid", "cmdline"], ad_value=())
+    children = (it for it in found if it.info["ppid"] == os.getpid())
+    return [it for it in children if "standin" in " ".join(it.info["cmdline"] or ())]
 
 
 def test_engines_are_built_side_by_side_and_winners_meet_no_builder(start, workload, faults):
@@ -91,7 +98,7 @@ def test_engines_are_built_side_by_side_and_winners_meet_no_builder(start, workl
     assert len(present) == 1 and not waiting(faults)
     assert [[path.name for path in it.engine.iterdir()] for it in results] == [[ENGINE_FILE]] * 3
     # The first trial's card waited for the builders to start, too.
-    assert results[0].card_build_s > results[0].columns["build_s"]
+    assert results[0].card_build_s > results[0].columns["build_s"] > 0
 
     winners = [replace(it, engine=done.engine) for it, done in zip(requests, results, strict=True)]
     for first, again in zip(results, runner.confirm(winners[:2]), strict=False):
@@ -121,6 +128,79 @@ def test_builders_stand_still_while_an_engine_is_timed(start, workload, faults):
 
     assert runner.run(second, on_stage).columns["status"] == "ok" and not expected
     wait_until(lambda: not stopped(), "the builders to go on")
+
+
+def test_a_cards_own_builders_do_not_mark_its_gpu_as_shared(start, workload, monkeypatch):
+    counted = []
+    monkeypatch.setattr(trial, "condition_columns", lambda _, own: counted.append(own) or {})
+    runner = start("compiler")
+    run_in_turn(runner, requests_for(runner, workload, 1, 2))
+    assert counted == [len(workers())] * 2 == [3, 3]
+
+
+def test_a_larger_model_gets_only_the_builders_that_it_has_room_for(start, workload, faults):
+    runner = start("compiler")
+    requests = requests_for(runner, workload, *range(1, 8))
+    roomy = TWO_AT_ONCE.model_copy(update={"parallel_builds": 3})
+    run_in_turn(runner, [replace(it, measurement=roomy) for it in requests[:3]])
+    assert len(workers()) == 4
+    pauses = [inject_fault(faults, "pause") for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run_in_turn, runner, requests[3:])
+        wait_until(lambda: all(it.exists() for it in pauses), "two builds at once")
+        seen = len(runner._parallel._under_way), made(faults)
+        for pause in pauses:
+            pause.unlink()
+        assert [it.columns["status"] for it in running.result()] == ["ok"] * 4
+    assert seen == (2, [1, 2, 3])
+
+
+def test_builders_that_cannot_start_cost_no_row_and_are_not_tried_again(
+    start, workload, monkeypatch
+):
+    runner, spawned, spawn = start("compiler"), [], Worker._spawn
+    requests = requests_for(runner, workload, 1, 2, 3)
+    monkeypatch.setenv("STANDIN_NO_START", "1")
+    monkeypatch.setattr(Worker, "_spawn", lambda worker: spawned.append(spawn(worker)))
+    assert [it.columns["status"] for it in run_in_turn(runner, requests)] == ["ok"] * 3
+    assert len(spawned) == 2
+
+
+def test_a_suspended_workers_clock_and_timeout_stand_still(faults):
+    with closing(Worker(standin_runtime(), True, in_background=True)) as worker:
+        worker.start()
+        worker.suspend()
+        stopped_at_s = worker.clock_s()
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(worker._answers_within, 0.05)
+            time.sleep(0.5)
+            seen = answer.done(), worker.clock_s()
+            worker.resume()
+        assert seen == (False, stopped_at_s)
+        assert stopped_at_s < worker.clock_s() < time.perf_counter() - 0.5
+
+
+def test_a_suspended_builder_behind_a_wrapper_dies_with_its_supervisor(tmp_path):
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit\n')
+    wrapper.chmod(0o755)
+    script = f"""
+import time
+from trtfleet.actors.supervisor import RuntimeSpec, Worker
+worker = Worker(RuntimeSpec("cpu", "onnxruntime", "{wrapper}"), False, in_background=True)
+worker.start()
+worker.suspend()
+print(flush=True)
+time.sleep(600)
+"""
+    command = [sys.executable, "-c", script]
+    with psutil.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as supervisor:
+        supervisor.stdout.readline()
+        builder = supervisor.children(recursive=True)
+        wait_until(lambda: all(it.status() == "stopped" for it in builder), "the pause")
+        supervisor.kill()
+    assert len(builder) == 2
+    wait_until(lambda: not any(map(is_alive, builder)), "the builder to end")
 
 
 def test_builders_give_way_to_a_trial_that_lacks_memory(start, workload, faults):

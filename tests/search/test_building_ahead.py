@@ -41,6 +41,16 @@ def test_a_grid_runs_in_the_order_in_which_its_card_builds(fleet, sweep):
     assert len(pairs) >= 9 and all(told.config == ran.config for told, ran in pairs)
 
 
+def test_a_second_card_measures_its_anchor_before_its_share_of_a_grid(fleet, sweep):
+    fleet.stations = [compiling("0"), compiling("1")]
+    in_step = threading.Barrier(2, timeout=60)
+    fleet.script = lambda call: len(fleet.calls) <= 16 and in_step.wait()
+    rows = sweep(GRID + f"[space]\nprecision = 'fp32'\nbatch_size = {list(range(1, 25))}")
+    (anchor,) = rows[rows.purpose == "anchor"].itertuples()
+    sizes = [call.config.batch_size for call in fleet.calls if call.card == anchor.device_uuid]
+    assert sizes.index(anchor.batch_size) < 8
+
+
 @pytest.mark.parametrize(("parallel_builds", "waiting", "told"), [(None, 4, 3), (1, 2, 0)])
 def test_a_learning_sampler_is_asked_only_far_enough_ahead_to_hide_a_build(
     fleet, tmp_path, out, monkeypatch, parallel_builds, waiting, told

@@ -1,6 +1,4 @@
-"""On a private Ray, the workers start while a PyTorch model is prepared."""
-
-import json
+"""On a private Ray, the workers start while a hub's model is prepared."""
 
 import psutil
 import pytest
@@ -9,52 +7,100 @@ import ray
 from tests.support.ray_cluster import is_alive
 from tests.support.servers import wait_until
 from trtfleet import InputError, search
+from trtfleet.search import driver
 from trtfleet.search.locks import lock_folder
 
-FACTORY = """
-import contextlib, json, pathlib, psutil, ray
-from tests.support.servers import wait_until
-
-def has_worker():
-    with contextlib.suppress(psutil.Error):
-        return any("launch.py" in " ".join(it.cmdline()) for it in psutil.Process().children(True))
-
-def model():
-    if ray.is_initialized():
-        wait_until(has_worker, "a worker", 300)
-    pids = [it.pid for it in psutil.Process().children(True)]
-    seen = {"has_ray": ray.is_initialized(), "pids": pids}
-    pathlib.Path(__file__).with_name("seen.json").write_text(json.dumps(seen))
-    raise ValueError("no weights")
+CAMPAIGN = """
+[space]
+precision = "fp32"
+batch_size = 1
+[search]
+confirm = 0
+[measurement]
+max_time_s = 0.05
+[[models]]
+source = "zoo:vgg7_cifar"
 """
 
 
 @pytest.fixture
-def seen_by_a_failing_factory(tmp_path, out, monkeypatch):
+def run(tmp_path, out, monkeypatch):
+    """Runs the campaign, and calls `meanwhile` as its preparation begins."""
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 0}')
-    (tmp_path / "failing.py").write_text(FACTORY)
-    (tmp_path / "campaign.toml").write_text("[[models]]\nsource = 'failing:model'\n")
+    prepare = driver.prepare
 
-    def run(address=None):
-        with pytest.raises(InputError, match="no weights"):
-            search.run(tmp_path / "campaign.toml", out, address)
-        return json.loads((tmp_path / "seen.json").read_text())
+    def run(meanwhile, keys="", address=None):
+        monkeypatch.setattr(driver, "prepare", lambda campaign: meanwhile() or prepare(campaign))
+        (tmp_path / "campaign.toml").write_text(CAMPAIGN + keys)
+        return search.run(tmp_path / "campaign.toml", out, address)
 
     return run
 
 
-def test_a_bad_model_ends_the_workers_that_had_started(seen_by_a_failing_factory, out):
-    earlier = {it.pid for it in psutil.Process().children(recursive=True)}
-    seen = seen_by_a_failing_factory()
-    assert seen["has_ray"] and not ray.is_initialized() and not out.exists()
-    started = [it for it in psutil.process_iter() if it.pid in {*seen["pids"]} - earlier]
+def descendants():
+    return set(psutil.Process().children(True))
+
+
+def await_new_worker(earlier):
+    def found():
+        new = descendants() - earlier
+        named = (it for it in psutil.process_iter(["cmdline"]) if it in new)
+        return [it for it in named if "launch.py" in str(it.info["cmdline"])]
+
+    wait_until(found, "a worker", 300)
+    return found()[0]
+
+
+def test_a_bad_model_ends_the_workers_that_had_started(run, out):
+    earlier, started = descendants(), set()
+
+    def fail():
+        await_new_worker(earlier)
+        started.update(descendants() - earlier)
+        raise InputError("no weights")
+
+    with pytest.raises(InputError, match="no weights"):
+        run(fail)
+    assert not ray.is_initialized() and not out.exists()
     wait_until(lambda: not any(map(is_alive, started)), "Ray and its workers to end")
 
 
-def test_a_second_driver_starts_nothing(seen_by_a_failing_factory, out):
-    with lock_folder(out):
-        assert not seen_by_a_failing_factory()["has_ray"]
+def test_an_actor_that_dies_meanwhile_is_replaced(run, monkeypatch):
+    earlier, fleets, new_fleet = descendants(), [], driver.cluster.Fleet
+    monkeypatch.setattr(
+        driver.cluster, "Fleet", lambda *it: fleets.append(new_fleet(*it)) or fleets[0]
+    )
+
+    def kill_actor():
+        worker = await_new_worker(earlier)
+        (group,) = fleets[0]._holdings._groups.values()
+        wait_until(lambda: group.claims[0].slot, "the device to be known", 300)
+        worker.parent().kill()
+        wait_until(lambda: group.claims[0].has_ended, "the death to be seen", 300)
+
+    assert list(run(kill_actor).status) == ["ok"]
 
 
-def test_a_cluster_is_not_joined_before_the_models_are_ready(seen_by_a_failing_factory):
-    assert not seen_by_a_failing_factory("127.0.0.1:1")["has_ray"]
+def refuse():
+    raise InputError(f"Ray has started: {ray.is_initialized()}")
+
+
+def test_a_second_driver_starts_nothing(run, out):
+    with lock_folder(out), pytest.raises(InputError, match="started: False"):
+        run(refuse)
+
+
+@pytest.mark.parametrize(
+    ("keys", "address"),
+    [
+        ("", "127.0.0.1:1"),
+        ("metric = 'own:code'", None),
+        ("evaluation = 'own:code'", None),
+        ("[[models]]\nsource = 'own:code'", None),
+        ("[quantization]\npasses = ['own:code']", None),
+    ],
+)
+def test_a_cluster_and_the_users_own_code_get_no_head_start(run, tmp_path, keys, address):
+    (tmp_path / "own.py").write_text("def code(): ...")
+    with pytest.raises(InputError, match="started: False"):
+        run(refuse, keys, address)

@@ -50,6 +50,8 @@ class FaultyService(service.Service):
 
     def start(self, spec, use_gpu):
         device, runtime = super().start(spec, use_gpu)
+        if os.environ.get("STANDIN_NO_START"):
+            raise RuntimeError("no room for another context")
         self.writes_engines = spec.name in ("builder", "compiler")
         if self.writes_engines:
             compiles = spec.name == "compiler"
@@ -65,7 +67,7 @@ class FaultyService(service.Service):
 
     def build(self, key, request):
         if "STANDIN_FAULTS" not in os.environ:
-            return super().build(key, replace(request, compile_only=False))
+            return super().build(key, request)
         folder = Path(os.environ["STANDIN_FAULTS"])
         folder.mkdir(parents=True, exist_ok=True)
         marker = take_fault(folder)
@@ -79,7 +81,7 @@ class FaultyService(service.Service):
             raise RuntimeError("CUDA failed with CUDA_ERROR_OUT_OF_MEMORY")
         self.poisoned |= kind == "poison"
         self.check_context()
-        columns = super().build(key, replace(request, compile_only=False))
+        columns = super().build(key, request)
         device = self._hardware.device
         entry = {
             "device_type": device.device_type,
@@ -104,6 +106,7 @@ class FaultyService(service.Service):
             raise RuntimeError("CUDA failed with CUDA_ERROR_ILLEGAL_ADDRESS")
 
 
+onnxruntime_backend.OnnxRuntimeBackend.compile = lambda *_: {"build_cache": "cold"}
 service.open_hardware = open_standin
 service.Service = FaultyService
 onnxruntime_backend.cpu_threads = lambda: 1  # Several stand-ins share this machine's cores.

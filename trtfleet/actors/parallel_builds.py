@@ -6,7 +6,6 @@ import contextlib
 import logging
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,7 +29,6 @@ _BUILDER_BYTES = 1024 * MIB
 _COPIES_OF_A_GRAPH = 4
 _SHARE_OF_MEMORY = 0.5
 _CORES_OF_A_BUILDER = 4  # TensorRT-RTX 1.6 compiles ResNet-18 in 2.3 s, with 9 s of CPU time.
-_BUILDER_NICENESS = 10
 
 
 def builder_count(request: TrialRequest, device: Device) -> int:
@@ -60,7 +58,9 @@ class ParallelBuilds:
         self._under_way: set[str] = set()
         # Their own trials build these again, alone, and give the cause if they fail then too.
         self._failed: set[str] = set()
-        self._paused_s = 0.0
+        self._room = (
+            0  # How many of the queued builds fit at once; fewer than there may be builders.
+        )
 
     @property
     def process_count(self) -> int:
@@ -98,14 +98,21 @@ class ParallelBuilds:
                 for key, request in due.items()
                 if not (key in self._under_way or key in self._waiting or key in self._failed)
             }
+            self._room = max(self._room_for(due), 1) if due else 0
             self._changed.notify_all()
-            wanted = min(len(due), self._room_for(due)) if self._queued else 0
+            wanted = min(len(due), self._room) if self._queued else 0
             missing = range(wanted - len(self._builders))
-            new = [Worker(spec, self._use_gpu, _BUILDER_NICENESS) for _ in missing]
+            new = [Worker(spec, self._use_gpu, in_background=True) for _ in missing]
             self._builders += new
         if new:
-            with ThreadPoolExecutor(len(new)) as pool:
-                pool.map(self._start, new)
+            try:
+                with ThreadPoolExecutor(len(new)) as pool:
+                    started = list(pool.map(self._start, new))
+            except BaseException:
+                self.stop()
+                raise
+            if not any(started) and len(new) == wanted:
+                self._failed.update(due)  # Or each trial would wait for them to fail again.
 
     def wait_for(self, key: str) -> None:
         """Until that engine is built, or no builder will build it."""
@@ -119,13 +126,11 @@ class ParallelBuilds:
         """Freeze the builders: each kernel that one loads would stall the block's GPU work."""
         with self._changed:
             builders = list(self._builders) if self._queued or self._under_way else []
-        began_s = time.perf_counter()
         try:
             for builder in builders:
                 builder.suspend()
             yield
         finally:
-            self._paused_s += time.perf_counter() - began_s
             for builder in builders:
                 builder.resume()
 
@@ -144,31 +149,40 @@ class ParallelBuilds:
         graphs = {request.graph.folder: request for request in due.values()}
         return builder_count(graphs[max(graphs, key=folder_bytes)], self._device)
 
-    def _start(self, builder: Worker) -> None:
+    def _start(self, builder: Worker) -> bool:
         try:
             builder.start()
         except (TrtfleetError, OSError) as error:
             logger.debug("A builder did not start: %s", error)
+            self._dismiss(builder)
+            return False
         with self._changed:
-            if not builder.is_running:  # Or each trial would wait for it to fail again.
-                self._failed.update(self._queued)
             thread = threading.Thread(target=self._work, args=[builder], daemon=True)
-            self._threads = [it for it in self._threads if it.is_alive()] + [thread]
             thread.start()
+            self._threads = [it for it in self._threads if it.is_alive()] + [thread]
+        return True
 
     def _work(self, builder: Worker) -> None:
         try:
             while builder.is_running and (job := self._next_job(builder)):
                 self._do(builder, *job)
         finally:
-            builder.close()
-            with self._changed:
-                self._builders = [it for it in self._builders if it is not builder]
-                self._changed.notify_all()
+            self._dismiss(builder)
+
+    def _dismiss(self, builder: Worker) -> None:
+        builder.close()
+        with self._changed:
+            self._builders = [it for it in self._builders if it is not builder]
+            self._changed.notify_all()
 
     def _next_job(self, builder: Worker) -> tuple[str, TrialRequest] | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._queued or builder not in self._builders)
+            self._changed.wait_for(
+                lambda: (
+                    (self._queued and len(self._under_way) < self._room)
+                    or builder not in self._builders
+                )
+            )
             if builder not in self._builders:
                 return None
             key = next(iter(self._queued))
@@ -180,6 +194,7 @@ class ParallelBuilds:
             self._build_one(builder, key, request)
         except (TrtfleetError, OSError) as error:
             logger.debug("%s was not built ahead: %s", request.config.config_id, error)
+            builder.unload()  # It stops a builder whose CUDA context the fault has poisoned.
         finally:
             with self._changed:
                 if key not in self._waiting and builder in self._builders:
@@ -195,8 +210,8 @@ class ParallelBuilds:
                 kernels_file=str(folder / KERNELS_FILE),
                 compile_only=True,
             )
-            began_s = time.perf_counter() - self._paused_s
+            began_s = builder.clock_s()
             built = builder.call("build", 0, order, timeout_s=request.measurement.build_timeout_s)
-            built["build_s"] = max(time.perf_counter() - self._paused_s - began_s, 0.0)
+            built["build_s"] = builder.clock_s() - began_s
             if columns := describe_build(folder, built):
                 self._waiting.keep(key, folder, columns)

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from typing import Any
@@ -27,6 +28,7 @@ from trtfleet.records.runtimes import RuntimeInfo, RuntimeSpec
 _START_TIMEOUT_S = 300.0
 _UNLOAD_TIMEOUT_S = 60.0
 _MESSAGE_LIMIT = 3000
+_BACKGROUND_NICENESS = 10
 _OUT_OF_MEMORY = re.compile(
     r"out[ _]?of[ _]?memory|MemoryError|bad_alloc|MemoryAllocation|failed to allocate", re.I
 )
@@ -39,8 +41,10 @@ _FAULTS = ("out_of_memory", "timeout", "crashed")
 class Worker:
     """One runtime's process. It starts on demand, so also after a fault."""
 
-    def __init__(self, spec: RuntimeSpec, use_gpu: bool, niceness: int = 0) -> None:
-        self.spec, self._use_gpu, self._niceness = spec, use_gpu, niceness
+    def __init__(self, spec: RuntimeSpec, use_gpu: bool, in_background: bool = False) -> None:
+        """One that is `in_background` yields its cores to others, and may be suspended."""
+        self.spec, self._use_gpu, self._in_background = spec, use_gpu, in_background
+        self._suspensions: tuple[float, float | None] = 0.0, None  # Their sum; the latest's start.
         self._process: subprocess.Popen[bytes] | None = None
         # Linux ends the worker when the *thread* that started it ends, so that thread must last.
         self._starter = ThreadPoolExecutor(1, thread_name_prefix="worker-parent")
@@ -82,7 +86,7 @@ class Worker:
         log_start = self._log.seek(0, os.SEEK_END)
         try:
             self._connection.send_bytes(pickle.dumps((method, arguments), PICKLE_PROTOCOL))
-            if self._connection.poll(timeout_s):
+            if self._answers_within(timeout_s):
                 result, error = pickle.loads(self._connection.recv_bytes())
             else:
                 key = "build_timeout_s" if method == "build" else "run_timeout_s"
@@ -125,16 +129,30 @@ class Worker:
 
     def suspend(self) -> None:
         """Take the process off the CPU until `resume`. Any thread may call either."""
+        self._suspensions = self._suspensions[0], time.perf_counter()
         if process := self._process:
             _send_signal(process, signal.SIGSTOP)
 
     def resume(self) -> None:
         if process := self._process:
             _send_signal(process, signal.SIGCONT)
+        self._suspensions = time.perf_counter() - self.clock_s(), None
+
+    def clock_s(self) -> float:
+        """A clock that stands still while the worker is suspended."""
+        earlier_s, since_s = self._suspensions
+        return (since_s or time.perf_counter()) - earlier_s
 
     def close(self) -> None:
         self.stop()
         self._starter.shutdown()
+
+    def _answers_within(self, timeout_s: float) -> bool:
+        deadline_s = self.clock_s() + timeout_s
+        while not self._connection.poll(max(deadline_s - self.clock_s(), 0.01)):
+            if self.clock_s() >= deadline_s:
+                return False
+        return True
 
     def _answers(self) -> bool:
         # A killed process counts as running until its last thread has left, which CUDA delays.
@@ -167,12 +185,14 @@ class Worker:
                     stdout=self._log,
                     stderr=self._log,
                     env=environment,
+                    # The system ends a stopped group whose parent dies, a wrapper's children too.
+                    process_group=0 if self._in_background else None,
                 )
             ).result()
             self._connection = Connection(ours.detach())
-        if self._niceness:
+        if self._in_background:
             with contextlib.suppress(OSError):  # This process may be nicer still.
-                os.setpriority(os.PRIO_PROCESS, self._process.pid, self._niceness)
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, _BACKGROUND_NICENESS)
 
     def _cause_of_death(self) -> str:
         try:
@@ -205,7 +225,8 @@ def _send_signal(process: subprocess.Popen[bytes], number: int) -> None:
         with contextlib.suppress(psutil.Error):
             # A runtime's `python` may be a wrapper that keeps the real worker as its child.
             for child in psutil.Process(process.pid).children(recursive=True):
-                child.send_signal(number)
+                with contextlib.suppress(psutil.Error):
+                    child.send_signal(number)
         process.send_signal(number)
 
 

@@ -216,10 +216,12 @@ class Fleet:
             if self.slots():
                 break
             busy = [s for s in sightings if s.state == "busy" and self._may_be_chosen(s)]
-            if not busy:
-                problems = dict.fromkeys(s.problem for s in sightings if s.problem)
+            problems = dict.fromkeys(s.problem for s in sightings if s.problem)
+            # A chosen device with no slot has lost its actor, and another is on its way.
+            is_returning = any(s.state == "free" and self._may_be_chosen(s) for s in sightings)
+            if not busy and (problems or not is_returning):
                 raise TrtfleetError("\n".join(problems) or "The devices have left the cluster.")
-            if time.monotonic() >= remind_at:
+            if busy and time.monotonic() >= remind_at:
                 remind_at = time.monotonic() + _REMIND_INTERVAL_S
                 held = ", ".join(sorted({f"{s.device_type or 'GPU'} on {s.host}" for s in busy}))
                 logger.warning(

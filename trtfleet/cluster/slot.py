@@ -57,8 +57,8 @@ class Link:
             return ray.get(reference, timeout=timeout_s)
         except ray.exceptions.RayTaskError as error:
             # A defect, or a broken installation: another try would end the same way.
-            trace = re.sub(r"\x1b\[\d+m", "", error.traceback_str).strip()
-            raise TrtfleetError(f"The actor on {self.host} failed: {trace}") from None
+            trace = re.sub(r"\x1b\[\d+m", "", getattr(error, "traceback_str", str(error)))
+            raise TrtfleetError(f"The actor on {self.host} failed: {trace.strip()}") from None
         except ray.exceptions.RayError as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             cause = lines[-1].split(". ")[0] if lines else type(error).__name__

@@ -236,6 +236,14 @@ class ModelSpec(ModelSource):
             paths += data_paths(data) + self._code_files(data.factory)
         return list(dict.fromkeys(paths))
 
+    def names_code(self) -> bool:
+        """Whether preparing it runs a function of the user's."""
+        return (
+            self.kind == "factory"
+            or any(data and data.factory for data in (self.calibration, self.evaluation))
+            or any(name and is_reference(name) for name in (self.metric, self.postprocess))
+        )
+
 
 def yolo_label_folder(images: Path) -> Path | None:
     """By YOLO's convention, the path with its last `images` replaced by `labels`, if it exists."""

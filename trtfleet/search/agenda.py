@@ -120,8 +120,10 @@ class Agenda:
         patience = math.inf if self._ahead == _AHEAD_IN_ANY_ORDER else len(cards) - 1
         due = (it for it in ready if it[0].urgent or it[0].passed_over >= patience)
         built = [it for it in ready if it[0].expected_on == device.uuid]
+        # An urgent row is for other cards' sake. A lone card would only wait for its build.
+        must_hurry = any(it[0].losses or (it[0].urgent and len(cards) > 1) for it in ready)
         chosen: Assignment | None
-        if built and patience == math.inf and not any(it[0].losses for it in ready):
+        if built and patience == math.inf and not must_hurry:
             chosen = min(built, key=lambda it: it[0].announced)  # The card builds in this order.
         else:
             chosen = next(due, None) or max(ready, key=lambda it: self._fit(it[0], device))

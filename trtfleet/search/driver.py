@@ -19,6 +19,7 @@ from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import InputError
 from trtfleet.results import ResultStore
 from trtfleet.search import folder as folders
+from trtfleet.search.interrupts import deferred_interrupt
 from trtfleet.search.locks import is_held
 from trtfleet.search.preparing import check_graphs, nothing_to_run, prepare
 from trtfleet.search.progress import Watcher
@@ -60,7 +61,8 @@ def run(
     fleet = cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s)
     with ExitStack() as head_start:
         if _may_start_early(campaign, place, address):
-            with ThreadPoolExecutor(1) as pool:  # Starting Ray is mostly waiting.
+            # Starting Ray is mostly waiting. Neither it nor the import is safe to interrupt.
+            with deferred_interrupt(), ThreadPoolExecutor(1) as pool:
                 pool.submit(importlib.import_module, "torch")
                 head_start.enter_context(cluster.connect(address))
             head_start.enter_context(fleet.claiming())
@@ -115,6 +117,8 @@ def _may_start_early(campaign: Campaign, place: folders.Place, address: str | No
     return (
         # Loading PyTorch takes longer than their start. With ONNX files, errors come at once.
         any(model.kind != "onnx" for model in campaign.models)
+        # The user's code may start Ray itself, or set paths and variables for the workers.
+        and not (campaign.quantization.passes or any(it.names_code() for it in campaign.models))
         and cluster.would_be_private(address)
         # This driver will be refused, and must not touch a GPU that the other is measuring on.
         and not is_held(place.folder)
