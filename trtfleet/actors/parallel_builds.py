@@ -58,9 +58,7 @@ class ParallelBuilds:
         self._under_way: set[str] = set()
         # Their own trials build these again, alone, and give the cause if they fail then too.
         self._failed: set[str] = set()
-        self._room = (
-            0  # How many of the queued builds fit at once; fewer than there may be builders.
-        )
+        self._room = 0  # For builds at once. A smaller model may have left more builders.
 
     @property
     def process_count(self) -> int:

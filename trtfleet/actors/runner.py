@@ -73,8 +73,9 @@ class DeviceRunner:
         waited_s, has_builders = time.perf_counter() - began_s, self._parallel.process_count > 0
         steps = partial(_search_steps, self._waiting, self._evaluations, self._parallel)
         (result,) = self._carry_out([request], steps, on_stage)
-        if result.columns["status"] in ("out_of_memory", "crashed") and has_builders:
-            self._parallel.stop()  # It may have lacked their memory, or been killed for it.
+        may_lack_memory = result.columns["status"] in ("out_of_memory", "crashed")
+        if may_lack_memory and self._parallel.process_count:
+            self._parallel.stop()
             (result,) = self._carry_out([request], steps, on_stage)
         # Only a builder that times kernels might choose better ones for this engine's twin.
         sound = ("ok", "wrong_output") if builds_on_cpu else ("ok",)
