@@ -66,6 +66,11 @@ def failures(side, grid):
     ]
 
 
+def faults(side):
+    """Its failures but for wrong outputs, which only the campaign looks for."""
+    return [it for it in side["failures"] if it["status"] != "wrong_output"]
+
+
 def agreement(point, ours, theirs):
     """How far the campaign's figures lie above the script's."""
     gaps, differing = dict.fromkeys(GAP_LIMITS), []
@@ -86,8 +91,8 @@ def why_no_ratio(ours, theirs):
             return f"The {name} side ended with status {side['exit_status']}."
     if lopsided := sorted(completed(ours).keys() - completed(theirs).keys()):
         return f"Only the campaign completed {lopsided}."
-    if faults := [it for it in ours["failures"] if it["status"] != "wrong_output"]:
-        return f"The campaign failed on {faults}."
+    if found := faults(ours):
+        return f"The campaign failed on {found}."
     if not completed(ours):
         return "The campaign completed no configuration."
     if ours["card"] != theirs["card"]:
@@ -106,11 +111,7 @@ def compare(ours, theirs, grid):
     ]
     # The script checks no outputs, so it times engines that the campaign refuses. The campaign
     # is charged for those windows too, or a faulty runtime would flatter it.
-    windows_s = [
-        it["measure_s"]
-        for it in ours.get("trials", [])
-        if it["purpose"] == "search" and it["measure_s"]
-    ]
+    windows_s = [it["measure_s"] for it in sides.timed_trials(ours)]
     refused_count = len(their_rows.keys() - our_rows.keys())
     charged_s = refused_count * statistics.median(windows_s or [0])
     summary = {
@@ -158,8 +159,7 @@ def main():
         print(f"{name}: {side['wall_s']:.1f} s {side.get('stages_s')}", flush=True)
         for failure in side["failures"]:
             print(f"{name} failed: {failure}", flush=True)
-        faults = [it for it in side["failures"] if it["status"] != "wrong_output"]
-        if not SIDES.keys() <= results.keys() and (faults or side["exit_status"]):
+        if not SIDES.keys() <= results.keys() and (faults(side) or side["exit_status"]):
             # The other side would spend minutes of the GPU on a ratio that is then refused.
             sys.exit(
                 f"The {name} side did not complete the grid (exit status {side['exit_status']}). "

@@ -137,6 +137,12 @@ def run_campaign(job, search, folder=None):
     }
 
 
+def timed_trials(campaign):
+    """The search trials of `run_campaign`'s result that reached their window."""
+    trials = campaign.get("trials", [])
+    return [it for it in trials if it["purpose"] == "search" and it["measure_s"]]
+
+
 def with_rest(stages_s, process):
     """The stages, and as `other_s` what they leave of the wall time: imports, reports, exits."""
     stages_s = stages_s | {"other_s": process["wall_s"] - sum(stages_s.values())}

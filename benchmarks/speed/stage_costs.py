@@ -8,6 +8,7 @@ import statistics
 import sys
 
 from search_replays import kernels_of
+from sides import timed_trials
 
 
 def tune_costs(serial):
@@ -29,7 +30,7 @@ def tune_costs(serial):
 
 def campaign_costs(campaign):
     time_use, trials = campaign["time_use"], campaign["trials"]
-    timed = [it for it in trials if it["purpose"] == "search" and it["measure_s"]]
+    timed = timed_trials(campaign)
     # Tune confirms no winners, so neither side pays for that.
     confirmed = (it for it in trials if it["purpose"] == "confirm")
     searching_s = time_use["trials_s"] - sum(it["evaluate_s"] + it["measure_s"] for it in confirmed)

@@ -96,7 +96,7 @@ class WaitingEngines:
         return (self._root / key / _RECEIPT_FILE).exists()
 
     def keep(self, key: str, folder: Path, columns: Row) -> None:
-        """Copy the engine in `folder`, with the `columns` of `describe_build`."""
+        """Keep the engine in `folder`, with the `columns` of `describe_build`."""
         hashes = {ENGINE_FILE: columns["engine_hash"]}
         try:
             if (folder / KERNELS_FILE).exists():
@@ -111,7 +111,7 @@ class WaitingEngines:
             self.drop(key)
 
     def fetch(self, key: str, folder: Path) -> Row | None:
-        """Copy the engine into `folder` and give its build's columns; None if it is not whole."""
+        """Put the engine in `folder` and give its build's columns; None if it is not whole."""
         with contextlib.suppress(OSError, ValueError):
             receipt = json.loads((self._root / key / _RECEIPT_FILE).read_bytes())
             hashes = receipt["hashes"]
