@@ -232,3 +232,20 @@ def test_buckets_leave_the_fewest_tokens(seed):
 
 def test_a_bucket_that_saves_little_is_not_made():
     assert choose_buckets({120: 0.5, 128: 0.5}, 4) == (128,)
+
+
+def test_a_small_batch_beside_a_large_one_keeps_step_with_it():
+    """ResNet-50's times on an H100, where such a pair ended together after 3.1 to 3.2 ms."""
+    table = [[1.64, 2.29]] * 16 + [[2.58, 3.97]] * 16
+    found = simulated(0, table, arrivals_ms=np.zeros(32 + 12))
+    assert found == pytest.approx(3.13)
+
+
+@pytest.mark.parametrize(
+    ("shared_ms", "gap_ms", "expected_ms"),
+    [(2, 0.1, [2.0, 1.9]), (2, 0.5, [1.5, 1.5]), (1, 0.1, [1, 1])],
+    ids=["close together", "far apart", "no contention"],
+)
+def test_batches_that_contend_and_start_close_together_end_together(shared_ms, gap_ms, expected_ms):
+    found = simulated(0, [[1, shared_ms]], arrivals_ms=np.array([0, gap_ms]))
+    assert found == pytest.approx(expected_ms)
