@@ -139,6 +139,11 @@ class HardwareSettings(Settings):
     rejoin_s: float = Field(default=300.0, ge=0)
     max_failures: int = Field(default=3, ge=1)
     slow_card_ratio: float = Field(default=1.1, gt=1)
+    prepare_on_gpu: bool | None = Field(
+        default=None,
+        description="Compute the FP32 reference, calibration statistics and sensitivity on a GPU, "
+        "checked against the CPU. By default only where the CPU would take over a few seconds.",
+    )
 
     @field_validator("devices", mode="before")
     @classmethod
