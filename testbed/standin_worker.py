@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 runpy.run_path(sys.argv[1])["load_package"]()
 
@@ -113,6 +114,20 @@ class FaultyService(service.Service):
         with (folder / "builds.log").open("a") as log:
             log.write(json.dumps(entry) + "\n")
         return columns
+
+    def offload(self, offload, results_folder):
+        marker = Path(os.environ.get("STANDIN_FAULTS", ""), "offloads")
+        kind = marker.read_text() if marker.exists() else None
+        while kind == "hang":
+            time.sleep(0.05)
+        if kind == "abort":
+            os.abort()
+        if kind != "wrong":
+            return super().offload(offload, results_folder)
+        from trtfleet.engines.torch_operators import OPERATORS
+
+        with mock.patch.dict(OPERATORS, MatMul=lambda a, b: a.bfloat16().float() @ b):
+            return super().offload(offload, results_folder)
 
     def unload(self):
         self.check_context()

@@ -7,6 +7,7 @@ environment of the runner, or of its Ray node, steers them:
 - STANDIN_NODE: tells apart the cards of nodes that share this machine; by default its cache folder.
 - STANDIN_FAULTS: a folder, watched for `inject_fault`. Each finished build adds a line to its
   `builds.log`, and a build that meets a fault writes its process id to `KIND-ID.taken`.
+  While its file `offloads` says "hang", "abort" or "wrong", each offload meets that fault.
 
 A runtime named "builder" also writes an engine file, as TensorRT does. One named "compiler" writes
 its kernels too, and says that it builds on the CPU, as TensorRT-RTX does. One named "fussy" builds

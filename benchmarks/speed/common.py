@@ -16,16 +16,37 @@ from trtfleet.records.runtimes import RuntimeSpec
 from trtfleet.records.settings import validate
 from trtfleet.records.trial import MeasurementSettings, TrialRequest
 
-PHOTOS = Path(__file__).parents[1] / "data/photos"
+DATA = Path(__file__).absolute().parents[1] / "data"
+PHOTOS = DATA / "photos"
+_PHOTO_FILES = {it: str(PHOTOS / f"{it}.parquet") for it in ("calibration", "evaluation")}
 MODELS = {
     "vgg7": {"source": "zoo:vgg7_cifar"},
     "resnet18": {
         "source": "timm:resnet18.a1_in1k",
-        "calibration": str(PHOTOS / "calibration.parquet"),
-        "evaluation": str(PHOTOS / "evaluation.parquet"),
+        **_PHOTO_FILES,
         "images": {"resize": 256, "crop": 224},
     },
+    "resnet50": {
+        "source": "timm:resnet50.a1_in1k",
+        **_PHOTO_FILES,
+        "images": {"resize": 256, "crop": 224},
+    },
+    "vit-b": {"source": "hf:google/vit-base-patch16-224", **_PHOTO_FILES},
+    # The photos have no boxes, so it is scored by its agreement with FP32.
+    "detr": {"source": "hf:facebook/detr-resnet-50", **_PHOTO_FILES},
+    "minilm": {
+        "source": "hf:sentence-transformers/all-MiniLM-L6-v2",
+        **{it: str(DATA / f"sst2/{it}.tsv") for it in ("calibration", "evaluation")},
+    },
 }
+
+
+def model_table(name, samples=None):
+    """One of `MODELS`, evaluated on at most so many samples."""
+    table = MODELS[name] | {"name": name}
+    if samples:
+        table["evaluation"] = {"path": table["evaluation"], "limit": samples}
+    return table
 
 
 def new_parser(description):

@@ -30,7 +30,7 @@ def run(tmp_path, out, monkeypatch):
     prepare = driver.prepare
 
     def run(meanwhile, keys="", address=None):
-        monkeypatch.setattr(driver, "prepare", lambda campaign: meanwhile() or prepare(campaign))
+        monkeypatch.setattr(driver, "prepare", lambda *it: meanwhile() or prepare(*it))
         (tmp_path / "campaign.toml").write_text(CAMPAIGN + keys)
         return search.run(tmp_path / "campaign.toml", out, address)
 

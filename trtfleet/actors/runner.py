@@ -11,12 +11,14 @@ from dataclasses import replace
 
 from trtfleet.actors.builds import WaitingEngines, build_key
 from trtfleet.actors.inheritance import Evaluations
+from trtfleet.actors.offloader import Offloader
 from trtfleet.actors.parallel_builds import ParallelBuilds
 from trtfleet.actors.supervisor import Worker
 from trtfleet.actors.trial import Trial
 from trtfleet.actors.worker.measuring import BLOCKS, WindowPlan
 from trtfleet.records.capabilities import default_backends
 from trtfleet.records.errors import InputError, MachineError, TrialError, TrtfleetError
+from trtfleet.records.offloads import Offload, OffloadResult
 from trtfleet.records.runtimes import DeviceInfo, RuntimeInfo, RuntimeSpec, why_unsupported
 from trtfleet.records.trial import MeasurementSettings, TrialRequest, TrialResult
 
@@ -39,6 +41,7 @@ class DeviceRunner:
         self._workers = {spec.name: Worker(spec, use_gpu) for spec in runtimes}
         self._device_info: DeviceInfo | None = None
         self._evaluations = Evaluations()
+        self._offloader = Offloader(runtimes)
 
     def describe(self) -> DeviceInfo:
         """Start the workers. Raises `TrtfleetError` where the device or a runtime is unusable."""
@@ -65,6 +68,7 @@ class DeviceRunner:
         The `upcoming` trials are expected on this device, in that order. They may be built beside
         this one, though never while it is timed, or share its engine.
         """
+        self._offloader.await_start()
         began_s, key = time.perf_counter(), self._key(request)
         builds_on_cpu = self._runtime_of(request).builds_on_cpu
         if due := self._parallel.plan(self._buildable_ahead([request, *upcoming])):
@@ -77,12 +81,13 @@ class DeviceRunner:
         try:
             (result,) = self._carry_out([request], self._search_steps, on_stage)
             may_lack_room = result.columns["status"] in ("out_of_memory", "crashed")
-            is_crowded = may_lack_room and self._parallel.process_count > 0
+            is_crowded = may_lack_room and self._helper_count() > 0
         except MachineError:
             if not (is_crowded := self._parallel.process_count > 0):
                 raise
         if is_crowded:
             self._parallel.stop()
+            self._offloader.stop()
             (result,) = self._carry_out([request], self._search_steps, on_stage)
         # Only a builder that times kernels might choose better ones for this engine's twin.
         sound = ("ok", "wrong_output") if builds_on_cpu else ("ok",)
@@ -99,6 +104,7 @@ class DeviceRunner:
         """Measure engines again: for longer, in turn with one another, and with copies too."""
         self.describe()
         self._parallel.stop()
+        self._offloader.stop()
         if due := self._parallel.plan(self._buildable_ahead(requests)):
             on_stage("building")
             self._parallel.build(self._workers[requests[0].config.runtime].spec, due)
@@ -107,11 +113,24 @@ class DeviceRunner:
             self._waiting.drop(self._key(request))
         return results
 
+    def expect_offloads(self) -> None:
+        """Get ready for `offload` in the background."""
+        self._offloader.start_ahead()
+
+    def offload(self, offload: Offload) -> OffloadResult:
+        """Raises `TrialError` where this offload fails, and `TrtfleetError` where any would."""
+        return self._offloader.run(offload)
+
     def close(self) -> None:
+        self._offloader.close()
         if self._device_info:
             self._parallel.stop()
         for worker in self._workers.values():
             worker.close()
+
+    def _helper_count(self) -> int:
+        """The processes on the device that no trial needs."""
+        return self._parallel.process_count + self._offloader.is_running
 
     def _start_default_runtime(self) -> None:
         causes = []
@@ -183,11 +202,11 @@ class DeviceRunner:
     ) -> list[TrialResult]:
         trials = [self._new_trial(request, on_stage) for request in requests]
         try:
-            builders = self._parallel.process_count  # None joins them during a trial.
+            helpers = self._helper_count()  # None joins them during a trial.
             with suppress(TrialError):
                 steps(trials)
             failure = next(((it, it.error) for it in trials if it.error), None)
-            own_processes = builders + sum(it.is_running for it in self._workers.values())
+            own_processes = helpers + sum(it.is_running for it in self._workers.values())
             for trial in trials if failure is None else ():
                 with self._parallel.paused():
                     trial.profile_layers()

@@ -41,12 +41,12 @@ def require_connection() -> None:
         raise TrtfleetError("Not connected to Ray. Do this inside `with cluster.connect():`.")
 
 
-def _threads() -> str:
+def _threads(wanted: int | None) -> str:
     """Ray would allow a task one. The other cores are left to the node's GPUs."""
-    return os.environ.get("OMP_NUM_THREADS") or str(min(max(cpu_threads() // 4, 1), 8))
+    return os.environ.get("OMP_NUM_THREADS") or str(wanted or min(max(cpu_threads() // 4, 1), 8))
 
 
-def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+def on_cpu(function: Callable[..., Any], *arguments: Any, threads: int | None = None) -> Any:
     """Call `function` in a Ray task on the driver's node, and wait for what it returns.
 
     trtfleet's own errors and `OSError` are raised as they are. A process that dies twice, as of
@@ -59,7 +59,9 @@ def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
             here = on_node(ray.get_runtime_context().get_node_id())
             task = _task.options(scheduling_strategy=here)
             temporary = str(scratch.enter_context(temporary_folder()))
-            outcome = task.remote(import_paths(), str(cache_root()), call, _threads(), temporary)
+            outcome = task.remote(
+                import_paths(), str(cache_root()), call, _threads(threads), temporary
+            )
             _running.add(outcome)
         try:
             return bootstrap.unwrap(ray.get(outcome))

@@ -53,7 +53,7 @@ class Session:
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 4
-        options.intra_op_num_threads = _thread_count()
+        options.intra_op_num_threads = thread_count()
         # Between runs the cores are needed for numpy.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_quant_qdq", str(int(keep_quantizers)))
@@ -85,7 +85,7 @@ def _graph_errors() -> Iterator[None]:
         raise GraphError(error) from None
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     """ONNX Runtime's own default ignores both the affinity mask and OMP_NUM_THREADS."""
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(chosen)

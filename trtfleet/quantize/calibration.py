@@ -12,9 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from trtfleet.graphs.graph import Graph
+from trtfleet.graphs.offloading import cpu_only_key, gpu_batch_size, timeout_s
 from trtfleet.graphs.session import GraphError, Session
 from trtfleet.records.errors import TrialError
 from trtfleet.records.files import hash_folder
+from trtfleet.records.offloads import Offload, Run
 from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.samples import Array, read_batches, sample_count
 from trtfleet.records.workload import GRAPH_FILE, Workload
@@ -46,16 +48,27 @@ class Samples:
         return replace(self, rows=self.rows[:count])
 
     def key(self) -> object:
-        return [content_hash(self.folder), sorted(self.rows)]
+        return [content_hash(self.folder), sorted(self.rows), *cpu_only_key()]
 
     def batches(self, batch_size: int) -> Iterator[dict[str, Array]]:
-        fixed, inputs = self.workload.fixed_batch_size, self.workload.inputs
-        if any(spec.batch_axis is None for spec in inputs):
-            batch_size = 1  # A batch has one value of such an input, and each sample has its own.
-        for batch in read_batches(
-            self.folder, inputs, fixed or batch_size, pad=bool(fixed), rows=sorted(self.rows)
-        ):
+        pads, inputs = bool(self.workload.fixed_batch_size), self.workload.inputs
+        size = self._allowed(batch_size)
+        for batch in read_batches(self.folder, inputs, size, pad=pads, rows=sorted(self.rows)):
             yield batch.tensors
+
+    def offload(
+        self, graph: Path, runs: Sequence[Run], cpu_s: float, batch_size: int | None = None
+    ) -> Offload:
+        """`runs` over these samples, which would take the CPU `cpu_s`."""
+        workload = self.workload
+        size = self._allowed(batch_size or gpu_batch_size(workload.features))
+        pads = bool(workload.fixed_batch_size)
+        return Offload(graph, self.folder, workload.inputs, size, pads, (*runs,), timeout_s(cpu_s))
+
+    def _allowed(self, batch_size: int) -> int:
+        if any(spec.batch_axis is None for spec in self.workload.inputs):
+            batch_size = 1  # A batch has one value of such an input, and each sample has its own.
+        return self.workload.fixed_batch_size or batch_size
 
 
 class CannotRun(TrialError):
@@ -67,14 +80,25 @@ def open_session(
     graph: Graph, tensors: Sequence[str] = (), keep_quantizers: bool = False
 ) -> Iterator[Session]:
     """A session that returns the inner `tensors` too. Its failures become `CannotRun`."""
+    with saved(graph, tensors) as folder:
+        yield session_in(folder, keep_quantizers)
+
+
+@contextmanager
+def saved(graph: Graph, tensors: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder with the graph, for `session_in` and for an offload. As `open_session`."""
     edges = {value.name for value in (*graph.inputs, *graph.outputs)}
     with tempfile.TemporaryDirectory(prefix="trtfleet-") as folder:
-        path = Path(folder, GRAPH_FILE)
-        graph.save(path, extra_outputs=[name for name in tensors if name not in edges])
+        extra = [name for name in tensors if name not in edges]
+        graph.save(Path(folder, GRAPH_FILE), extra_outputs=extra)
         try:
-            yield Session(
-                path, keep_quantizers=keep_quantizers, disabled_optimizers=_UNSAFE_FUSIONS
-            )
+            yield Path(folder)
         except GraphError as error:
             message = "Calibration needs ONNX Runtime to run the graph, and it says"
             raise CannotRun("unsupported", f"{message}: {error.full_text}") from None
+
+
+def session_in(folder: Path, keep_quantizers: bool = False) -> Session:
+    return Session(
+        folder / GRAPH_FILE, keep_quantizers=keep_quantizers, disabled_optimizers=_UNSAFE_FUSIONS
+    )

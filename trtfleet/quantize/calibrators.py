@@ -6,11 +6,9 @@ import sys
 
 import numpy as np
 
+from trtfleet.records.offloads import BINS
 from trtfleet.records.samples import Array
 
-# A value's bin is the top half of its float32 bits, less the sign: 128 bins to each power of two.
-# The edges are fixed beforehand, so counts do not depend on the order or batching of samples.
-BINS = 0x7F80  # Beyond lie infinity and NaN.
 _EDGES = (np.arange(BINS + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 _EDGES[-1] = np.finfo(np.float32).max
 _HIGH_HALF = int(sys.byteorder == "little")

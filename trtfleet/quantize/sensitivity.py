@@ -3,27 +3,37 @@
 from __future__ import annotations
 
 import copy
+import functools
+import itertools
 import logging
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import Graph
 from trtfleet.graphs.opsets import convert_opset
-from trtfleet.quantize.calibration import Samples, open_session
+from trtfleet.graphs.session import Session
+from trtfleet.quantize.calibration import Samples, saved, session_in
 from trtfleet.quantize.layers import MatrixLayer
 from trtfleet.quantize.plan import Plan
 from trtfleet.quantize.qdq import QdqWriter, planned_placement, quantized_layers, weight_grid
 from trtfleet.quantize.weights import mean_output_error
 from trtfleet.records.errors import TrialError
+from trtfleet.records.offloads import DistancesRun, read_run
 from trtfleet.records.samples import Array
 
 logger = logging.getLogger(__name__)
 _BATCH_SIZE = 8
+# Between two devices: a value near the middle of two codes may take either.
+_FLIPPED_SHARE = 0.05
+_ROUNDING = 2e-5  # Of the outputs themselves.
 
 
 def measure_sensitivity(graph: Graph, plan: Plan, samples: Samples) -> dict[str, float]:
@@ -56,21 +66,53 @@ def measure_sensitivity(graph: Graph, plan: Plan, samples: Samples) -> dict[str,
     logger.info(
         "Measuring the sensitivity of %d layers on %d samples", len(numbers), len(samples.rows)
     )
-    errors = np.zeros((len(numbers), len(graph.outputs)))
-    energy = np.zeros(len(graph.outputs))
-    with open_session(graph, keep_quantizers=True) as session:
-        for inputs in samples.batches(_BATCH_SIZE):
-            exact = session.run({**inputs, selector: np.array(-1, np.int64)})
-            energy += [
-                _squared_distance(values, np.zeros_like(values)) for values in exact.values()
-            ]
-            for index in numbers.values():
-                outputs = session.run({**inputs, selector: np.array(index, np.int64)})
-                errors[index] += [_squared_distance(exact[name], outputs[name]) for name in exact]
+    with saved(graph) as folder:
+        session = functools.cache(lambda: session_in(folder, keep_quantizers=True))
+        run = DistancesRun(tuple(sorted(samples.rows)), selector, tuple(numbers.values()))
+        totals = _from_gpu(folder, samples, run, session)
+        totals = _distances(session(), samples, run) if totals is None else totals
+    errors, energy = totals[:-1], totals[-1]
     if not energy.any():
         raise TrialError("unsupported", "Sensitivity needs an output that is not always zero.")
     distances = np.sqrt((errors[:, energy > 0] / energy[energy > 0]).mean(axis=1))
     return {name: float(distances[numbers[units[name]]]) for name in layers}
+
+
+def _distances(session: Session, samples: Samples, run: DistancesRun) -> Array:
+    totals = []
+    for inputs in replace(samples, rows=run.rows).batches(_BATCH_SIZE):
+        exact = session.run({**inputs, run.selector: np.array(-1, np.int64)})
+        found = (session.run({**inputs, run.selector: np.array(n, np.int64)}) for n in run.choices)
+        zeros = {name: np.zeros_like(values) for name, values in exact.items()}
+        others = itertools.chain(found, [zeros])
+        totals.append([[_squared_distance(exact[n], it[n]) for n in exact] for it in others])
+    return np.asarray(np.sum(totals, axis=0))
+
+
+def _from_gpu(
+    folder: Path, samples: Samples, run: DistancesRun, session: Callable[[], Session]
+) -> Array | None:
+    """As `_distances`, where a GPU pays and agrees with the CPU."""
+    workload = samples.workload
+    cpu_s = offloading.cpu_time_s(workload.features, len(run.rows) * (len(run.choices) + 1))
+    if not offloading.gpu_pays(workload.features, cpu_s):
+        return None
+    first_middle_last = {run.choices[at] for at in (0, len(run.choices) // 2, -1)}
+    checked = replace(run, rows=run.rows[:1], choices=tuple(sorted(first_middle_last)))
+
+    def difference(expected: Array, results: Path) -> str | None:
+        found, ours = np.sqrt(next(read_run(results, 0))), np.sqrt(expected)
+        if (np.abs(found - ours) <= _FLIPPED_SHARE * ours + _ROUNDING * ours[-1]).all():
+            return None
+        return f"layers move the outputs by {found[:-1].sum():.3g}, not {ours[:-1].sum():.3g}"
+
+    with offloading.offloaded(
+        f"{workload.name}: the sensitivity of its layers",
+        samples.offload(folder, [checked, run], cpu_s),
+        lambda: _distances(session(), samples, checked),
+        difference,
+    ) as found:
+        return np.asarray(next(read_run(found.folder, 1))) if found else None
 
 
 def _squared_distance(exact: Array, other: Array) -> float:

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import io
 import json
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
+from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import RESHAPING_OPS, Graph, is_op
-from trtfleet.quantize.calibration import Samples, open_session
+from trtfleet.graphs.session import Session, same_values
+from trtfleet.quantize.calibration import Samples, saved, session_in
 from trtfleet.quantize.calibrators import clipping_range, count_magnitudes
 from trtfleet.quantize.layers import MatrixLayer
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import cache_root, hash_json, write_atomically
+from trtfleet.records.offloads import BINS, Channels, StatisticsRun, read_run
 from trtfleet.records.samples import Array
 
 logger = logging.getLogger(__name__)
 CACHE_VERSION = 6  # Raise it when the same inputs would give other statistics or another graph.
 _BATCH_BYTES = 32 << 20
 _MAX_BATCH_SIZE = 32
+_ROUNDING = 1e-3  # Between two devices, in FP32. A histogram's bin is up to eight times as wide.
+_NOISE = 1e-6  # What is left where values cancel.
 _ARRAY_FIELDS = (
     "histograms",
     *(f"channel_{it}" for it in ("means", "peaks", "squares", "lengths")),
@@ -59,21 +66,17 @@ def collect(
     borrowed = {a: b for a, b in _borrowed_peaks(graph).items() if a not in quantizable}
     watched = sorted(floats.difference(borrowed))
     weighted = [layer for layer in layers if layer.has_weights]
-    statistics = Statistics()
     logger.info("Calibrating %s on %d samples", samples.workload.name, len(samples.rows))
-    with open_session(graph, watched) as session:
-        if batch_size is None:
-            sample_bytes = sum(
-                np.asarray(values).nbytes
-                for values in session.run(next(samples.batches(1))).values()
-            )
-            batch_size = min(max(_BATCH_BYTES // max(sample_bytes, 1), 1), _MAX_BATCH_SIZE)
-        for inputs in samples.batches(batch_size):
-            tensors = {**inputs, **session.run(inputs)}
-            for name in watched:
-                _add_tensor(statistics, name, tensors[name], name in quantizable)
-            for layer in weighted:
-                _add_channels(statistics, layer, tensors[layer.node.input[0]])
+    with saved(graph, watched) as folder:
+        session = functools.cache(lambda: session_in(folder))
+
+        def on_cpu(part: Samples, size: int | None = 1) -> Statistics:
+            return _gather(session(), part, watched, quantizable, weighted, size)
+
+        channels = {it.name: Channels(it.node.input[0], it.is_linear) for it in weighted}
+        run = StatisticsRun((), frozenset(watched), frozenset(quantizable), channels)
+        statistics = _from_gpu(folder, samples, run, batch_size, on_cpu)
+        statistics = statistics or on_cpu(samples, batch_size)
     for sums in (statistics.channel_means, statistics.channel_squares):
         for name in sums:
             sums[name] = sums[name] / max(statistics.channel_lengths[name], 1)
@@ -88,6 +91,87 @@ def collect(
         if name in floats and lender in statistics.peaks:
             statistics.peaks[name] = statistics.peaks[lender]
     return statistics
+
+
+def _gather(
+    session: Session,
+    samples: Samples,
+    watched: Sequence[str],
+    quantizable: Collection[str],
+    layers: Sequence[MatrixLayer],
+    batch_size: int | None,
+) -> Statistics:
+    """With sums in place of the channels' means."""
+    statistics = Statistics()
+    if batch_size is None:
+        outputs = session.run(next(samples.batches(1))).values()
+        sample_bytes = sum(np.asarray(values).nbytes for values in outputs)
+        batch_size = min(max(_BATCH_BYTES // max(sample_bytes, 1), 1), _MAX_BATCH_SIZE)
+    for inputs in samples.batches(batch_size):
+        tensors = {**inputs, **session.run(inputs)}
+        for name in watched:
+            _add_tensor(statistics, name, tensors[name], name in quantizable)
+        for layer in layers:
+            _add_channels(statistics, layer, tensors[layer.node.input[0]])
+    return statistics
+
+
+def _from_gpu(
+    folder: Path,
+    samples: Samples,
+    run: StatisticsRun,
+    batch_size: int | None,
+    on_cpu: Callable[[Samples], Statistics],
+) -> Statistics | None:
+    """As `_gather`, where a GPU pays and agrees with the CPU."""
+    workload, checked = samples.workload, samples.first(1)
+    cpu_s = offloading.cpu_time_s(workload.features, len(samples.rows), reduces=True)
+    if not offloading.gpu_pays(workload.features, cpu_s):
+        return None
+    runs = [replace(run, rows=tuple(sorted(it.rows))) for it in (checked, samples)]
+
+    def difference(expected: Statistics, results: Path) -> str | None:
+        found, whole = (Statistics(**next(read_run(results, number))) for number in (0, 1))
+        if not all(np.isfinite(it).all() for it in whole.channel_squares.values()):
+            return "it meets NaN or infinity"  # Only the CPU may say that the data is at fault.
+        return _difference(found, expected)
+
+    subject, offload = (
+        f"{workload.name}: the calibration",
+        samples.offload(folder, runs, cpu_s, batch_size),
+    )
+    with offloading.offloaded(subject, offload, lambda: on_cpu(checked), difference) as found:
+        return Statistics(**next(read_run(found.folder, 1))) if found else None
+
+
+def _difference(found: Statistics, expected: Statistics) -> str | None:
+    """In what two devices' statistics of the same samples differ by more than rounding."""
+    if found.shapes != expected.shapes or found.peaks.keys() != expected.peaks.keys():
+        return "the tensors have other shapes"
+    for name, peak in expected.peaks.items():
+        if not math.isclose(found.peaks[name], peak, rel_tol=_ROUNDING, abs_tol=_NOISE):
+            return f"the peak of {name} is {found.peaks[name]:.6g}, not {peak:.6g}"
+    for name, counts in expected.histograms.items():
+        # Rounding moves a value to the next bin at most, though many equal values may move at once.
+        ours, theirs = (np.cumsum(it[::-1]) for it in (counts, found.histograms[name]))
+        excess = np.maximum(ours[:-1] - theirs[1:], theirs[:-1] - ours[1:])
+        is_noise = (
+            np.arange(BINS - 1, 0, -1) <= count_magnitudes(np.array([_NOISE], np.float32)).argmax()
+        )
+        if ours[-1] != theirs[-1] or excess[~is_noise].max() > 1 + _ROUNDING * ours[-1]:
+            return f"the histogram of {name} differs"
+    for name, length in expected.channel_lengths.items():
+        # Sums may cancel, so their unit is the most that they could be.
+        most = math.sqrt(length * expected.channel_squares[name].max())
+        means_gap = np.abs(found.channel_means[name] - expected.channel_means[name]).max()
+        if not (
+            found.channel_lengths[name] == length
+            and means_gap <= _ROUNDING * most + _NOISE
+            and same_values(found.channel_squares[name], expected.channel_squares[name], _ROUNDING)
+            and same_values(found.channel_peaks[name], expected.channel_peaks[name], _ROUNDING)
+        ):
+            return f"the input channels of {name} differ"
+    return None
 
 
 def _borrowed_peaks(graph: Graph) -> dict[str, str]:

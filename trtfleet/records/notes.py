@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from trtfleet.records.targets import Targets
 
@@ -24,6 +24,13 @@ class SlowCard(_Notes):
     slowdown: float
 
 
+class ReferenceNote(_Notes):
+    """What computed the FP32 reference that a model's rows are held to."""
+
+    device_name: str | None = None  # None for the CPU.
+    accuracy: float | None = None
+
+
 class CardTime(_Notes):
     """One card's seconds in one run; docs/campaign.md explains the keys."""
 
@@ -37,6 +44,12 @@ class CardTime(_Notes):
     overhead_s: float = 0.0
     idle_s: float = 0.0
     busy_share: float | None = None
+    prepare_s: float = Field(default=0.0, description="Computing references and calibrating.")
+    wall_busy_share: float | None = Field(
+        default=None,
+        description="The share of the run's whole `wall_s` spent preparing, building, evaluating "
+        "and measuring. `busy_share` counts only from the first trial.",
+    )
 
 
 class RunTime(_Notes):
@@ -67,6 +80,7 @@ class CampaignNotes(_Notes):
     defaults: dict[str, Any] = {}  # As they were when it began, by key.
     # From a `Workload.mixed_data_hash` to its `data_hash`, so that an older store can be compared.
     data_hashes: dict[str, str | None] = {}
+    references: dict[str, dict[str, ReferenceNote]] = {}  # By model, and its dims as JSON.
     spent_s: dict[str, float] = {}  # Searching, by device type.
     slow_cards: dict[str, list[SlowCard]] = {}
     layer_time_trials: dict[str, str | None] = {}  # Only read: `layer_costs_ms` has replaced it.

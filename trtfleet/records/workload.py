@@ -72,6 +72,7 @@ class Workload:
     mixed_data_hash: str | None = None
     scale: Scale = field(default_factory=Scale)  # The metric's.
     pixel_input: PixelInput | None = None  # Its one input in 8 bits, where the data is pictures.
+    reference_device: str | None = None  # The GPU that computed the reference, if one did.
 
     @property
     def mask_input(self) -> TensorSpec | None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,16 +13,17 @@ from typing import Any
 import optuna
 import pandas as pd
 
-from trtfleet import cluster, quantize
+from trtfleet import cluster
 from trtfleet.quantize.recipes import needs_data
 from trtfleet.records.campaign import Campaign, load_campaign
 from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import InputError
-from trtfleet.records.interrupts import deferred_interrupt
 from trtfleet.results import ResultStore
 from trtfleet.search.folder import campaign_folder as folders
-from trtfleet.search.folder.locks import is_held
+from trtfleet.search.folder.references import cpu_references, note_references
+from trtfleet.search.head_start import HeadStart
+from trtfleet.search.lending import Lender
 from trtfleet.search.loop.scheduler import Scheduler
 from trtfleet.search.loop.time_use import TimeUse
 from trtfleet.search.preparing import check_graphs, nothing_to_run, prepare
@@ -32,8 +31,6 @@ from trtfleet.search.progress import Watcher
 from trtfleet.search.space.configurations import Workloads, device_space, recipes_of
 
 logger = logging.getLogger(__name__)
-
-_FIRST_REWRITES = 2  # The float baseline, and a lower precision beside it.
 
 
 @dataclass(frozen=True)
@@ -62,32 +59,31 @@ def run(
     `watch` is called with each device type's `Progress` about twice a second. `retry_failed`
     measures the configurations again that failed in earlier runs.
     """
-    campaign, place, defaults = _load(campaign, out)
     time_use = TimeUse()
+    campaign, place, defaults = _load(campaign, out)
     hardware = campaign.hardware
     fleet = cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s)
-    with ExitStack() as head_start:
-        if _may_start_early(campaign, place, address):
-            # Starting Ray is mostly waiting. Neither it nor the import is safe to interrupt.
-            with deferred_interrupt(), ThreadPoolExecutor(1) as pool:
-                pool.submit(importlib.import_module, "torch")
-                head_start.enter_context(cluster.connect(address))
-            head_start.enter_context(fleet.claiming())
-            for _ in range(_FIRST_REWRITES):
-                cluster.import_ahead(quantize.rewrite)
+    from_cpu = cpu_references(ResultStore(place.results).read_notes())
+    with ExitStack() as stack:
+        lender = Lender(fleet, time_use)
+        access = stack.enter_context(lender.serving(hardware.prepare_on_gpu, from_cpu))
+        head_start = HeadStart(campaign, place.folder, address, fleet, access, stack)
+        head_start.begin()
         time_use.note_preparing()
-        workloads = _prepare(campaign, place)
+        with access.granted(head_start.find_gpu):
+            workloads = _prepare(campaign, place, head_start.before_model)
         time_use.note_prepared()
         with (
             _quiet_optuna(),
             folders.open_folder(campaign, place, workloads, retry_failed) as folder,
             folders.open_studies(campaign, place) as studies,
-            cluster.connect(address),
+            head_start.connected(),
             fleet,
         ):
             folder.notes.defaults = defaults
+            note_references(folder.notes, workloads)
             folder.begin(campaign, workloads, place)
-            Scheduler(campaign, workloads, fleet, folder, studies, time_use, watch).run()
+            Scheduler(campaign, workloads, fleet, folder, studies, time_use, access, watch).run()
             return folder.store.read()
 
 
@@ -143,9 +139,11 @@ def _calibrates(campaign: Campaign) -> bool:
     return any(needs_data(it) or it.keep_float_share or it.passes for it in recipes)
 
 
-def _prepare(campaign: Campaign, place: folders.Place) -> Workloads:
+def _prepare(
+    campaign: Campaign, place: folders.Place, before_model: Callable[[int], None] | None = None
+) -> Workloads:
     """A resumed campaign keeps the metric that it began with."""
-    workloads = prepare(campaign)
+    workloads = prepare(campaign, before_model)
     if not (began_with := folders.default_metrics(campaign, place, workloads)):
         return workloads
     for name, metric in began_with.items():
@@ -159,19 +157,6 @@ def _prepare(campaign: Campaign, place: folders.Place) -> Workloads:
         for it in campaign.models
     ]
     return prepare(campaign.model_copy(update={"models": tuple(models)}))
-
-
-def _may_start_early(campaign: Campaign, place: folders.Place, address: str | None) -> bool:
-    """Whether the workers are to start while the models are prepared."""
-    return (
-        # Loading PyTorch takes longer than their start. With ONNX files, errors come at once.
-        any(model.kind != "onnx" for model in campaign.models)
-        # The user's code may start Ray itself, or set paths and variables for the workers.
-        and not (campaign.quantization.passes or any(it.names_code() for it in campaign.models))
-        and cluster.would_be_private(address)
-        # This driver will be refused, and must not touch a GPU that the other is measuring on.
-        and not is_held(place.folder)
-    )
 
 
 def _chosen_types(campaign: Campaign, present: list[str]) -> list[str]:

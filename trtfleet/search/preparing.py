@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from trtfleet import quantize, workloads
 from trtfleet.quantize.checks import warn_of_other_weights
@@ -19,16 +19,17 @@ from trtfleet.serving.lengths import tell_of_buckets
 logger = logging.getLogger(__name__)
 
 
-def prepare(campaign: Campaign) -> Workloads:
+def prepare(campaign: Campaign, before_model: Callable[[int], None] | None = None) -> Workloads:
     """Each model at each of its sizes, with its data and its reference outputs."""
     for space in campaign.spaces():
         recipes_of(campaign, space)
     _check_recommender(campaign)
-    prepared = {
-        (workload.name, tuple(sorted(workload.dims.items()))): workload
-        for model in campaign.models
-        for workload in _prepare_model(campaign, model)
-    }
+    prepared = {}
+    for index, model in enumerate(campaign.models):
+        if before_model:
+            before_model(index)
+        for workload in prepare_model(campaign, model):
+            prepared[workload.name, tuple(sorted(workload.dims.items()))] = workload
     _check_dims(campaign, prepared)
     _check_accuracy_targets(campaign, prepared)
     for workload in prepared.values():
@@ -51,7 +52,7 @@ def nothing_to_run(reasons: Mapping[str, Sequence[str]]) -> str:
     return f"No device can run anything in this campaign. Change [space] or [[runtimes]].{why}"
 
 
-def _prepare_model(campaign: Campaign, model: ModelSpec) -> list[Workload]:
+def prepare_model(campaign: Campaign, model: ModelSpec) -> list[Workload]:
     runtimes = [it for it in campaign.runtimes if runs_model(campaign, it.name, model.name)]
     if campaign.runtimes and not runtimes:
         raise InputError(f"No runtime takes the model {model.name!r}. Add it to one's `models`.")

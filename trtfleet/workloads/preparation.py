@@ -28,7 +28,7 @@ from trtfleet.workloads.data.images import merged
 from trtfleet.workloads.data.overlap import warn_of_overlap
 from trtfleet.workloads.model_defaults import ModelDefaults
 from trtfleet.workloads.scoring.choice import warn_of_chance
-from trtfleet.workloads.scoring.evaluation import load_reference_accuracy
+from trtfleet.workloads.scoring.evaluation import load_reference_accuracy, reference_device
 from trtfleet.workloads.scoring.identity import decoding_hash, metric_hash
 from trtfleet.workloads.scoring.reference import prepare_evaluation
 from trtfleet.workloads.splits import Subset, split_data
@@ -247,4 +247,5 @@ def _workload(
         scale=manifest.scale,
         mixed_data_hash=hash_json([*data_hashes, calibration_hash]) if checked else None,
         pixel_input=checked and pixel_input(inputs[0], checked.dataset, spec, model.defaults, dims),
+        reference_device=reference_device(task.folder),
     )

@@ -25,6 +25,7 @@ from trtfleet.records.batching import LoadTest, Profile
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrialError, TrtfleetError
 from trtfleet.records.layers import Layer
+from trtfleet.records.offloads import Offload
 from trtfleet.records.runtimes import RuntimeInfo, RuntimeSpec
 from trtfleet.records.samples import Array, Batch, read_batches
 
@@ -105,6 +106,18 @@ class Service:
 
     def layers(self, key: int) -> list[Layer]:
         return self._engines[key][0].layers()
+
+    def ready_for_offloads(self) -> None:
+        from trtfleet.engines import torch_offloads  # Other workers do without torch and onnx.
+
+        torch_offloads.get_ready("cuda" if self._hardware.cuda else "cpu")
+
+    def offload(self, offload: Offload, results_folder: str) -> None:
+        from trtfleet.engines import torch_offloads
+
+        torch_offloads.carry_out(
+            offload, "cuda" if self._hardware.cuda else "cpu", Path(results_folder)
+        )
 
     def unload(self) -> None:
         """Free every engine. Raises if an earlier fault has poisoned the CUDA context."""

@@ -18,6 +18,7 @@ from trtfleet.cluster.scratch import scratch_folder, temporary_folder
 from trtfleet.records.devices import Device
 from trtfleet.records.faults import check_cached, files_lost
 from trtfleet.records.files import cache_root
+from trtfleet.records.offloads import Offload, OffloadResult
 from trtfleet.records.runtimes import DeviceInfo, RuntimeSpec
 from trtfleet.records.trial import TrialRequest, TrialResult
 
@@ -66,6 +67,17 @@ class DeviceHost:
             check_cached(Path(__file__).parents[3])  # The source that the driver sent.
             if lost:
                 raise files_lost(lost[0])
+
+    def expect_offloads(self) -> None:
+        self._runner.expect_offloads()
+
+    def offload(self, offload: Offload) -> OffloadResult:
+        self._set_stage("preparing")
+        try:
+            return self._runner.offload(offload)
+        finally:
+            self.cache.unpin_all()
+            self._set_stage(None)
 
     def _set_stage(self, stage: str | None) -> None:
         with self._stage_changed:

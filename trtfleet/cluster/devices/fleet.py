@@ -64,13 +64,15 @@ class Fleet:
         self._resources = ExitStack()
 
     @contextmanager
-    def claiming(self) -> Iterator[None]:
+    def claiming(self, expects_offloads: bool = False) -> Iterator[None]:
         """Have the actors start in the background, for a fleet that is entered within the block.
 
         It does not wait, and whatever is wrong with a device is raised only on entering.
         """
         require_connection()
-        self._reservations = Reservations(self._runtimes, self._devices, self._wait_s > 0)
+        self._reservations = Reservations(
+            self._runtimes, self._devices, self._wait_s > 0, int(expects_offloads)
+        )
         self._is_claiming = True
         try:
             with closing(self._reservations):
@@ -103,6 +105,18 @@ class Fleet:
         """The devices held now."""
         with self._lock:
             return [slot for slot in self._admitted if not slot.has_ended]
+
+    def gpus(self) -> list[Slot]:
+        """The chosen GPUs that are ready now, also while `claiming`. Any thread may ask."""
+        slots = self._reservations.ready() if self._is_claiming else []
+        devices = ((slot, slot.device_info.device) for slot in slots)
+        return [slot for slot, it in devices if it.is_gpu and self._is_chosen(it.device_type)]
+
+    def await_gpus(self) -> list[Slot]:
+        """`gpus`, once the actors have started. It waits for none that other work holds."""
+        if self._reservations.has_gpus():
+            self._reservations.settle()
+        return self.gpus()
 
     def awaited(self) -> list[str]:
         """The chosen types that have had no slot yet, because other work holds all their cards."""

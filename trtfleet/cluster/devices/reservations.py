@@ -41,9 +41,12 @@ class Reservations:
         runtimes: Sequence[RuntimeSpec],
         devices: Sequence[str] = (),
         expects_gpus: bool = False,
+        early_offloaders: int = 0,
     ) -> None:
         self.id = uuid.uuid4().hex[:8]  # Begins the name of each actor.
         self.runtimes = runtimes
+        # So many GPUs, the first to be ready, start their worker for offloads at once.
+        self.early_offloaders = threading.Semaphore(early_offloaders)
         self.changed = threading.Event()  # Set whenever an actor has news.
         self.for_lack_of_gpu = not (devices or expects_gpus or any(it.gpus for it in live_nodes()))
         are_cpus = [name.strip().lower().startswith("cpu") for name in devices]
@@ -110,6 +113,16 @@ class Reservations:
                 for slot in it.slots
                 if slot.is_ready and slot.device_key in it.identified and not slot.has_ended
             ]
+
+    def has_gpus(self) -> bool:
+        with self._lock:
+            return any(it.use_gpu for it in self._nodes)
+
+    def ready(self) -> list[Slot]:
+        """As `identified`, with those that have become ready since the last refresh."""
+        with self._lock:
+            slots = [slot for it in self._nodes for slot in it.slots]
+        return [slot for slot in slots if slot.is_ready and not slot.has_ended]
 
     def give_up(self, slot: Slot) -> None:
         """Never ask for this slot's device again. The caller closes the slot."""

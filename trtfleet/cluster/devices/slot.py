@@ -26,6 +26,7 @@ from trtfleet.cluster.devices.nodes import NAMESPACE
 from trtfleet.cluster.shipping import source_archive
 from trtfleet.cluster.versions import ACTOR_NEEDS, why_unfit
 from trtfleet.records.errors import MachineError, TrtfleetError
+from trtfleet.records.offloads import Offload, OffloadResult
 from trtfleet.records.runtimes import DeviceInfo
 from trtfleet.records.trial import TrialRequest, TrialResult
 
@@ -63,7 +64,7 @@ class Slot:
         self.problem: TrtfleetError | None = None  # Why the device cannot be used.
         self.is_ready = self.has_ended = self.has_lost_node = False
         self._owner, self._node = owner, owner.node
-        self._is_loaded = self._is_closing = False
+        self._is_loaded = self._is_closing = self._has_offloader = False
         self._turn, self._actor_lock = threading.Lock(), threading.Lock()
         # All of a CPU is reserved, as all of a GPU is: shared, its timings would be wrong.
         self._actor: Any = _remote_actor.options(
@@ -99,6 +100,21 @@ class Slot:
                 for it in requests[measured:]
             ]
             return [self._bring_engine(it, inbox) for it in self._call("measure", moved, confirm)]
+
+    def offload(self, offload: Offload, inbox: Path) -> OffloadResult:
+        """As `measure`, and never during it. The results are brought to `inbox`."""
+        with self._turn:
+            self._has_offloader = True
+            result: OffloadResult = self._call("offload", offload.relocated(self._send))
+            return result._replace(folder=self._bring(result.folder, inbox))
+
+    def offload_delay(self) -> tuple[bool, ...]:
+        """Less where an offload would begin sooner; the longest waits come first."""
+        return not self._node.is_local, self._turn.locked(), not self._has_offloader
+
+    @property
+    def was_given_back(self) -> bool:
+        return self._is_closing and not self.has_lost_node
 
     def close(self) -> None:
         """End the actor, after its workers: the next user must find the GPU empty."""
@@ -140,6 +156,9 @@ class Slot:
         self.device_info = self._call(
             "open", owner.cluster.runtimes, owner.use_gpu, owner.cluster.for_lack_of_gpu
         )
+        if owner.use_gpu and owner.cluster.early_offloaders.acquire(blocking=False):
+            self._call("expect_offloads")
+            self._has_offloader = True
         self.is_ready = True
 
     def _send(self, folder: Path) -> Path:
@@ -163,8 +182,9 @@ class Slot:
             return Path(self._call("cache.commit", manifest))
 
     def _bring_engine(self, result: TrialResult, inbox: Path) -> TrialResult:
-        if (there := result.engine) is None:
-            return result
+        return replace(result, engine=result.engine and self._bring(result.engine, inbox))
+
+    def _bring(self, there: Path, inbox: Path) -> Path:
         here = Path(tempfile.mkdtemp(dir=inbox))
         try:
             if self._node.is_local:  # The actor's temporary folder ends with the actor.
@@ -176,12 +196,12 @@ class Slot:
                 for name, offset in manifest.pieces():
                     write_piece(here, name, offset, self._call("read", there, name, offset))
                 if Manifest.of(here) != manifest:
-                    raise DamagedInTransit(f"An engine from {self._node.host} arrived damaged.")
+                    raise DamagedInTransit(f"A folder from {self._node.host} arrived damaged.")
                 self._call("discard", there)
         except BaseException:
             shutil.rmtree(here, ignore_errors=True)
             raise
-        return replace(result, engine=here)
+        return here
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """Go through `DeviceActor.call`, and wait for the answer."""

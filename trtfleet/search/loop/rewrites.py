@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
+import psutil
+
 from trtfleet import cluster, quantize
+from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.config import Recipe
 from trtfleet.records.errors import MachineError, TrialError
 from trtfleet.records.faults import cached_folders, machine_faults
-from trtfleet.records.files import hash_json
+from trtfleet.records.files import folder_bytes, hash_json
 from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.runtimes import GraphTarget
 from trtfleet.records.workload import RewrittenGraph, Workload
@@ -19,13 +23,17 @@ from trtfleet.search.loop.fallbacks import Fallback
 
 # Copies and casts have lanes of their own, and keep the GPU fed while a model is quantized.
 _LANES = {"fp32": "copy", "tf32": "copy", "fp16": "cast", "bf16": "cast"}
+# So has each other precision, where memory allows. They share one calibration pass, by its lock.
+_COPIES_IN_ALL_LANES = 100
 
 
 class Rewrites:
     """Starts rewrites, and calls `on_ready` from another thread as each one ends."""
 
-    def __init__(self, settings: QuantizationSettings, on_ready: Callable[[], None]) -> None:
-        self._settings = settings
+    def __init__(
+        self, settings: QuantizationSettings, gpu_access: GpuAccess, on_ready: Callable[[], None]
+    ) -> None:
+        self._settings, self._gpu_access = settings, gpu_access
         self._on_ready = on_ready
         self._graphs: dict[object, Future[RewrittenGraph]] = {}
         self._latest: dict[tuple[int, str | None], Future[RewrittenGraph]] = {}
@@ -45,8 +53,7 @@ class Rewrites:
         if key in self._graphs:
             return self._graphs[key]
         graph: Future[RewrittenGraph] = Future()
-        # One at a time for each model, so that its calibration pass is made once and shared.
-        lane = (id(workload), None if recipe.sparsity else _LANES.get(recipe.precision))
+        lane = (id(workload), _lane(workload, recipe))
         earlier = self._latest.get(lane)
         self._graphs[key] = self._latest[lane] = graph
 
@@ -59,7 +66,7 @@ class Rewrites:
                 settings = fallback.applied_to(self._settings)
                 arguments = (workload, recipe, target, settings, layer_times_ms)
                 with machine_faults(*cached_folders(workload)):
-                    rewritten = _rewrite_in_task(*arguments)
+                    rewritten = _rewrite_in_task(self._gpu_access, *arguments)
                 self._durations_s[graph] = time.monotonic() - began
                 graph.set_result(rewritten)
             except BaseException as error:
@@ -84,9 +91,23 @@ class Rewrites:
         self._closed = True
 
 
-def _rewrite_in_task(*arguments: object) -> RewrittenGraph:
+def _lane(workload: Workload, recipe: Recipe) -> str | None:
+    """A model's rewrites in one lane take turns, so that its sensitivity is measured only once."""
+    if recipe.sparsity:
+        return None
     try:
-        graph: RewrittenGraph = cluster.on_cpu(quantize.rewrite, *arguments)
+        needed_bytes = _COPIES_IN_ALL_LANES * folder_bytes(workload.graph)
+    except OSError:  # The rewrite will say what has become of it.
+        return None
+    has_room = needed_bytes < psutil.virtual_memory().total
+    return _LANES.get(recipe.precision, recipe.precision if has_room else None)
+
+
+def _rewrite_in_task(gpu_access: GpuAccess, *arguments: object) -> RewrittenGraph:
+    rewrite = functools.partial(gpu_access.call, quantize.rewrite)
+    vars(rewrite)["__name__"] = "rewrite"  # For messages.
+    try:
+        graph: RewrittenGraph = cluster.on_cpu(rewrite, *arguments)
     except TrialError as error:
         if error.status not in ("out_of_memory", "crashed"):
             raise

@@ -18,6 +18,7 @@ import optuna
 
 from trtfleet import cluster
 from trtfleet.cluster.scratch import temporary_folder
+from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.errors import InputError, MachineError, TrtfleetError
 from trtfleet.records.interrupts import deferred_interrupt
@@ -59,13 +60,14 @@ class Scheduler:
         folder: CampaignFolder,
         studies: optuna.storages.BaseStorage,
         time_use: TimeUse,
+        gpu_access: GpuAccess,
         watch: Watcher | None = None,
     ) -> None:
         self._campaign, self._workloads, self._fleet = campaign, workloads, fleet
         self._folder, self._studies, self._time_use, self._watch = folder, studies, time_use, watch
         self._earlier_runs = list(folder.notes.time_use)
         self._events: queue.SimpleQueue[_Returned | None] = queue.SimpleQueue()
-        self._rewrites = Rewrites(campaign.quantization, lambda: self._events.put(None))
+        self._rewrites = Rewrites(campaign.quantization, gpu_access, lambda: self._events.put(None))
         self._searches: dict[str, DeviceSearch] = {}
         self._idle_types: dict[str, list[str]] = {}  # Those that can run nothing, and why.
         self._slots: dict[str, list[Slot]] = {}

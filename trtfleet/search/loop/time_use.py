@@ -16,7 +16,7 @@ from trtfleet.records.trial import TrialResult
 
 logger = logging.getLogger(__name__)
 
-_STAGES = ("build", "evaluate", "measure", "overhead", "idle")
+_STAGES = ("prepare", "build", "evaluate", "measure", "overhead", "idle")
 
 
 class TimeUse:
@@ -30,6 +30,7 @@ class TimeUse:
         self._driver_s = 0.0
         self._cards: dict[str, CardTime] = {}
         self._assigned_s: dict[str, float] = defaultdict(float)
+        self._offloads: list[tuple[Device, float]] = []
 
     def note_preparing(self) -> None:
         self._preparing = time.monotonic()
@@ -60,6 +61,10 @@ class TimeUse:
             card.evaluate_s += result.columns.get("evaluate_s") or 0
             card.measure_s += result.columns.get("measure_s") or 0
 
+    def note_offload(self, device: Device, seconds: float) -> None:
+        """Any thread may call this."""
+        self._offloads.append((device, seconds))
+
     @contextmanager
     def driver_working(self) -> Iterator[None]:
         """Count the block as the driver's own work: proposing, storing and ranking."""
@@ -72,16 +77,20 @@ class TimeUse:
         now = time.monotonic()
         first_trial = self._first_trial or now
         preparing_s = self._prepared - self._preparing
+        while self._offloads:
+            device, seconds = self._offloads.pop()
+            self._card(device).prepare_s += seconds
+        wall_s = now - self._began
         run = RunTime(
             started_at=self.started_at,
             trials=self.trials,
-            wall_s=now - self._began,
+            wall_s=wall_s,
             preparing_s=preparing_s,
             starting_s=first_trial - self._began - preparing_s,
             trials_s=now - first_trial,
             rewriting_s=rewriting_s,
             driver_s=self._driver_s,
-            cards=[_settled(card, self._assigned_s[uuid]) for uuid, card in self._cards.items()],
+            cards=[_settled(it, self._assigned_s[key], wall_s) for key, it in self._cards.items()],
         )
         return run.model_copy(update=_to_milliseconds(run))
 
@@ -93,12 +102,13 @@ class TimeUse:
         return self._cards[device.uuid]
 
 
-def _settled(card: CardTime, assigned_s: float) -> CardTime:
+def _settled(card: CardTime, assigned_s: float, wall_s: float) -> CardTime:
     busy_s = card.build_s + card.evaluate_s + card.measure_s
     assigned_s = max(assigned_s, busy_s)
     held_s = max(card.held_s, assigned_s)
     rest = {"held_s": held_s, "overhead_s": assigned_s - busy_s, "idle_s": held_s - assigned_s}
     share = {"busy_share": round(busy_s / held_s, 4) if held_s else None}
+    share["wall_busy_share"] = round((card.prepare_s + busy_s) / wall_s, 4)
     return card.model_copy(update=_to_milliseconds(dict(card) | rest) | share)
 
 
@@ -122,7 +132,11 @@ def log_time_use(run: RunTime) -> None:
         if alike[card.device_type, card.host] > 1:
             name += f" ({card.device_uuid})"
         stages = (f"{it} {_duration(getattr(card, f'{it}_s'))}" for it in _STAGES)
-        logger.info("  %s: %.0f%% busy; %s", name, 100 * (card.busy_share or 0), ", ".join(stages))
+        logger.info(
+            "  %s: %.0f%% busy, and %.0f%% from the first trial on; %s",
+            *(name, 100 * (card.wall_busy_share or 0), 100 * (card.busy_share or 0)),
+            ", ".join(stages),
+        )
 
 
 def _duration(seconds: float) -> str:

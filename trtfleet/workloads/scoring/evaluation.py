@@ -22,6 +22,7 @@ MANIFEST_FILE = "evaluation.json"
 LABELS_FILE = "labels.npy"
 PREDICTIONS_FILE = "reference-predictions.npz"
 REFERENCE_GRAPH_FOLDER = "reference"  # Present where an output is compared whole.
+DEVICE_FILE = "reference-device.txt"  # Names the GPU, where one computed the reference.
 _ACCURACY_FILE = "reference-accuracy.npz"
 
 
@@ -135,6 +136,10 @@ def exported_arrays(folder: Path) -> dict[str, Path]:
     stored = json.loads(file.read_text()) if file.exists() else {}
     names = stored.get("exported_arrays", {"labels": LABELS_FILE})
     return {key: folder / name for key, name in names.items() if (folder / name).exists()}
+
+
+def reference_device(folder: Path) -> str | None:
+    return (folder / DEVICE_FILE).read_text() if (folder / DEVICE_FILE).exists() else None
 
 
 def save_reference_accuracy(folder: Path, accuracy: Accuracy) -> None:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trtfleet.graphs.features import describe, measure_work
-from trtfleet.graphs.foreign import hash_model
+from trtfleet.graphs.foreign import arrived_precision, hash_model
 from trtfleet.graphs.interface import fixed_batch_size
+from trtfleet.graphs.offloading import needs_cpu_reference
 from trtfleet.graphs.outputs import first_batch, probe_outputs, stated_outputs
 from trtfleet.graphs.randomness import random_outputs
 from trtfleet.graphs.session import GraphError, Session
@@ -22,8 +24,9 @@ from trtfleet.records import user_code
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import cached_folder
 from trtfleet.records.kernels import KERNELS_FILE, KERNELS_VERSION
+from trtfleet.records.offloads import read_run
 from trtfleet.records.onnx_files import adopt, read_onnx, save
-from trtfleet.records.samples import input_path, read_batches, sample_count
+from trtfleet.records.samples import Batch, input_path, read_batches, sample_count
 from trtfleet.records.workload import CACHE_VERSION, GRAPH_FILE, TensorSpec
 from trtfleet.workloads import pipelines, tasks
 from trtfleet.workloads.data.classes import class_names
@@ -33,6 +36,7 @@ from trtfleet.workloads.scoring import evaluation as files
 from trtfleet.workloads.scoring.choice import choose_task, reads_labels, tell_choice
 from trtfleet.workloads.scoring.distances import RunningStd, are_shares
 from trtfleet.workloads.scoring.evaluation import Manifest
+from trtfleet.workloads.scoring.gpu_reference import outputs_from_gpu
 from trtfleet.workloads.scoring.metrics import MetricAccumulator
 from trtfleet.workloads.tasks import TASKS, EvaluationSetup, Task, load_task
 
@@ -86,7 +90,12 @@ def prepare_evaluation(setup: EvaluationSetup, labels_hash: str | None) -> Task:
                 "Check the data and `dims`."
             ) from None
 
-    task = load_task(cached_folder("evaluations", key, fill))
+    folder = cached_folder("evaluations", key, fill)
+    if files.reference_device(folder) and needs_cpu_reference(spec.name):
+        folder = cached_folder("evaluations", [*key, "cpu only"], fill)
+    if was_cached and (device := files.reference_device(folder)):
+        _log.info(f"{spec.name}: the FP32 reference is the cached one from the {device}.")
+    task = load_task(folder)
     tell_choice(setup, task)
     if was_cached and reads_labels(task):
         task.make_labels(setup)  # For its warnings of how classes are numbered.
@@ -162,7 +171,8 @@ def _fill(folder: Path, setup: EvaluationSetup, functions: Mapping[str, str | No
         save_labels(folder, labels)
     _note_cut_samples(setup, task)
     if session:
-        _run_reference(setup, session, task, batch_size)
+        # A quantized graph's roundings fall otherwise on each device.
+        _run_reference(setup, session, task, batch_size, not arrived_precision(model))
         task.review(setup, model.graph)
         task = TASKS[manifest.task](folder, manifest)  # The review may have chosen another.
         _score_reference(setup, task, batch_size)
@@ -204,17 +214,30 @@ def _batch_size(folder: Path, inputs: Sequence[TensorSpec]) -> int:
     return max(1, min(_BATCH_BYTES * count // size_bytes, _MAX_BATCH_SIZE, count))
 
 
-def _run_reference(setup: EvaluationSetup, session: Session, task: Task, batch_size: int) -> None:
-    name, inputs, folder, manifest = setup.spec.name, setup.inputs, task.folder, task.manifest
+def _run_reference(
+    setup: EvaluationSetup, session: Session, task: Task, batch_size: int, may_offload: bool
+) -> None:
+    inputs, folder, manifest = setup.inputs, task.folder, task.manifest
     if input_path(folder, 0).stat().st_size > _ANNOUNCED_BYTES:
-        _log.info(f"{name}: running the FP32 reference on {manifest.count:,} samples")
-    fixed = fixed_batch_size(inputs)
+        _log.info(f"{setup.spec.name}: running the FP32 reference on {manifest.count:,} samples")
+    with (
+        outputs_from_gpu(setup, folder, manifest, session) if may_offload else nullcontext() as gpu
+    ):
+        if gpu:
+            (folder / files.DEVICE_FILE).write_text(gpu.device_name)
+            return _store_reference(setup, task, read_run(gpu.folder, 0))
+    batches = read_batches(folder, inputs, batch_size, pad=bool(fixed_batch_size(inputs)))
+    _store_reference(setup, task, (Batch(size, session.run(fed)) for size, fed in batches))
+
+
+def _store_reference(setup: EvaluationSetup, task: Task, outputs: Iterable[Batch]) -> None:
+    name, folder, manifest = setup.spec.name, task.folder, task.manifest
+    fixed = fixed_batch_size(setup.inputs)
     spreads = {each.name: RunningStd() for each in manifest.per_sample_outputs}
     predictions, start = [], 0
     shapes: dict[str, tuple[int, ...]] = {}
-    for batch in read_batches(folder, inputs, batch_size, pad=bool(fixed)):
-        tensors = session.run(batch.tensors)
-        for output, values in manifest.by_sample(tensors).items():
+    for batch in outputs:
+        for output, values in manifest.by_sample(batch.tensors).items():
             values = values[: batch.size]
             counted = task.counted(values, np.arange(start, start + batch.size))
             real = values if counted is None else values[counted]
@@ -233,7 +256,7 @@ def _run_reference(setup: EvaluationSetup, session: Session, task: Task, batch_s
             spreads[output].add(real)
         if task.matching:
             rows = np.resize(np.arange(start, start + batch.size), fixed or batch.size)
-            predictions += task.predict(tensors, rows)[: batch.size]
+            predictions += task.predict(batch.tensors, rows)[: batch.size]
         start += batch.size
     if predictions:
         save_ragged(folder / files.PREDICTIONS_FILE, predictions)

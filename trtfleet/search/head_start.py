@@ -1,0 +1,100 @@
+"""What the cluster does while the driver prepares: start its workers, and prepare later models."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from trtfleet import cluster, quantize
+from trtfleet.graphs.offloading import GpuAccess
+from trtfleet.records.campaign import Campaign
+from trtfleet.records.cores import cpu_threads
+from trtfleet.records.interrupts import deferred_interrupt
+from trtfleet.search.folder.locks import is_held
+from trtfleet.search.preparing import prepare_model
+
+if TYPE_CHECKING:
+    from trtfleet.cluster import Fleet
+
+_FIRST_REWRITES = 2  # The float baseline, and a lower precision beside it; one more with cores.
+_CORES_OF_A_TASK = 4
+_BYTES_OF_A_MODEL = 16 << 30  # Its size is not known until it is loaded.
+
+
+class HeadStart:
+    """Joins the cluster and claims its devices early, until `stack` is closed."""
+
+    def __init__(
+        self,
+        campaign: Campaign,
+        folder: Path,
+        address: str | None,
+        fleet: Fleet,
+        access: GpuAccess,
+        stack: ExitStack,
+    ) -> None:
+        self._campaign, self._folder, self._address = campaign, folder, address
+        self._fleet, self._access, self._stack = fleet, access, stack
+        self._has_claimed = False
+        self._ahead: dict[int, threading.Thread] = {}
+        self._most_ahead = 0
+
+    def begin(self) -> None:
+        """Start a private Ray and its workers now, where that would otherwise be waited for."""
+        models = self._campaign.models
+        # Loading PyTorch takes longer than their start. With ONNX files, errors come at once.
+        is_slow = any(model.kind != "onnx" for model in models)
+        if not (is_slow and cluster.would_be_private(self._address) and self._may_claim(0)):
+            return
+        # Starting Ray is mostly waiting. Neither it nor the import is safe to interrupt.
+        with deferred_interrupt(), ThreadPoolExecutor(1) as pool:
+            pool.submit(importlib.import_module, "torch")
+            self._claim()
+        tasks = cpu_threads() // _CORES_OF_A_TASK
+        for _ in range(_FIRST_REWRITES + (tasks > _FIRST_REWRITES)):
+            cluster.import_ahead(quantize.rewrite)
+        self._most_ahead = min(tasks - 1, psutil.virtual_memory().available // _BYTES_OF_A_MODEL)
+
+    def find_gpu(self) -> bool:
+        """Whether a GPU is at hand for the model that is being prepared."""
+        if not self._has_claimed and self._may_claim(1):
+            self._claim()
+        return self._has_claimed and bool(self._fleet.await_gpus())
+
+    def before_model(self, index: int) -> None:
+        """Have Ray tasks fill the cache for the next models, and wait for this model's task."""
+        for later in range(index + 1, len(self._campaign.models))[: max(self._most_ahead, 0)]:
+            if later not in self._ahead:
+                task = threading.Thread(target=self._prepare_in_task, args=[later], daemon=True)
+                self._ahead[later] = task
+                task.start()
+        if index in self._ahead:
+            self._ahead[index].join()
+
+    def connected(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._has_claimed else cluster.connect(self._address)
+
+    def _may_claim(self, loaded_models: int) -> bool:
+        # The user's code may start Ray itself, or set paths and variables for the workers.
+        has_code_to_run = any(it.names_code() for it in self._campaign.models[loaded_models:])
+        # A second driver will be refused, and must not touch a GPU that the first measures on.
+        return not (self._campaign.quantization.passes or has_code_to_run or is_held(self._folder))
+
+    def _claim(self) -> None:
+        self._stack.enter_context(cluster.connect(self._address))
+        self._stack.enter_context(self._fleet.claiming(self._access.is_wanted is not False))
+        self._has_claimed = True
+
+    def _prepare_in_task(self, index: int) -> None:
+        campaign = self._campaign
+        with suppress(Exception):  # The driver then prepares it, and says what is wrong.
+            cluster.on_cpu(
+                *(self._access.call, prepare_model, campaign, campaign.models[index]),
+                threads=cpu_threads(),
+            )
