@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,10 @@ from trtfleet.workloads.pipeline.tokens import TextEncoder
 
 _log = logging.getLogger(__name__)
 _HASH_FILE = "content.sha256"
-_CHUNK_SAMPLES = 64
+_CHUNK_VALUES, _MOST_CHUNK_SAMPLES = 1 << 20, 64
 _ANNOUNCED_SAMPLES = 2000
 _THREADED_VALUES = 30_000  # Below this, threads only fight over the interpreter's lock.
+_Chunk = tuple[list[Array], dict[str, Array]]  # Some samples: each input's values, and the facts.
 
 
 def decode(
@@ -46,23 +48,31 @@ def decode(
     """The cached folder of samples for `rows`, which ascend."""
     shapes = {each.name: sized_shape(each, dims) for each in inputs}
     encode, recipe, threads = _encoder(dataset, spec, defaults, inputs, dims)
+    sample_values = sum(map(math.prod, shapes.values()))
+    chunk_samples = min(max(_CHUNK_VALUES // max(sample_values, 1), 1), _MOST_CHUNK_SAMPLES)
+
+    def decoded(chunk: list[Any]) -> _Chunk:
+        samples, facts = zip(*map(encode, chunk), strict=True)
+        columns = [
+            _stacked([it[each.name] for it in samples], each, shapes[each.name], dataset.origin)
+            for each in inputs
+        ]
+        return columns, {name: np.stack([each[name] for each in facts]) for name in facts[0]}
 
     def fill(folder: Path) -> None:
         if len(rows) >= _ANNOUNCED_SAMPLES:
             _log.info(f"{spec.name}: decoding {len(rows):,} samples of {dataset.origin}")
         items = iter(dataset.read(rows))
+        chunks = iter(lambda: list(islice(items, chunk_samples)), [])
         digests = [hashlib.sha256(repr(shapes[each.name]).encode()) for each in inputs]
-        with ThreadPoolExecutor(threads) as pool:
-            while chunk := list(islice(items, _CHUNK_SAMPLES)):
-                encoded = pool.map(encode, chunk) if threads > 1 else map(encode, chunk)
-                samples, facts = zip(*encoded, strict=True)
-                for number, each in enumerate(inputs):
-                    column = [sample[each.name] for sample in samples]
-                    values = _stacked(column, each, shapes[each.name], dataset.origin)
+        with ThreadPoolExecutor(threads) as pool, ThreadPoolExecutor(1) as hasher:
+            made = _ahead(pool, decoded, chunks, threads) if threads > 1 else map(decoded, chunks)
+            for columns, facts in made:
+                for number, values in enumerate(columns):
+                    hashed = hasher.submit(digests[number].update, values.reshape(-1).data)
                     append_rows(input_path(folder, number), values, len(rows), dataset.origin)
-                    digests[number].update(values.tobytes())
-                for name in facts[0]:
-                    values = np.stack([each[name] for each in facts])
+                    hashed.result()
+                for name, values in facts.items():
                     append_rows(fact_path(folder, name), values, len(rows), dataset.origin)
         (folder / _HASH_FILE).write_text(hash_json([digest.hexdigest() for digest in digests]))
 
@@ -73,6 +83,22 @@ def decode(
     layout = [(each.name, each.dtype, shapes[each.name]) for each in inputs]
     key = [CACHE_VERSION, content, dataset.reading, hash_json(list(rows)), layout, recipe]
     return cached_folder("samples", key, fill)
+
+
+def _ahead(
+    pool: ThreadPoolExecutor,
+    decoded: Callable[[list[Any]], _Chunk],
+    chunks: Iterable[list[Any]],
+    count: int,
+) -> Iterator[_Chunk]:
+    """As `pool.map`, but only `count` ahead of the reader, so that memory stays flat."""
+    pending: deque[Future[_Chunk]] = deque()
+    for chunk in chunks:
+        pending.append(pool.submit(decoded, chunk))
+        if len(pending) > count:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def content_hash(samples: Path) -> str:
@@ -121,6 +147,8 @@ def _stacked(
         cast = values.astype(spec.dtype, copy=False)
     if cast.dtype.kind == "f" and np.isnan(cast).any():
         raise InputError(f"{origin}: {spec.name!r} holds NaN. Remove those samples.")
+    if cast is values:
+        return cast
     fits = np.isinf(cast) == np.isinf(values) if cast.dtype.kind == "f" else cast == values
     if not fits.all():
         raise InputError(

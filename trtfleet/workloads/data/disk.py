@@ -36,7 +36,7 @@ def append_rows(file: Path, rows: Array, total: int, origin: str) -> None:
             shape = (total, *rows.shape[1:])
             header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
             np.lib.format.write_array_header_1_0(stream, header)
-        stream.write(rows.tobytes())
+        stream.write(np.ascontiguousarray(rows).reshape(-1).data)
 
 
 def link_or_copy(source: Path, to: Path) -> None:

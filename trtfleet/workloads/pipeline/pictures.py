@@ -114,11 +114,13 @@ class ImageTransform:
         pixels = np.asarray(canvas).reshape(*self.size, self.channels)
         if self.settings.channels == "bgr" and self.channels > 1:
             pixels = pixels[..., [2, 1, 0, 3][: self.channels]]
+        planes = pixels.transpose(2, 0, 1)  # numpy is slow along an axis of three.
         if self.dtype != "uint8":
-            pixels = pixels.astype(np.float32) / np.float32(255 / (self.settings.pixel_max or 1))
-            pixels -= np.array(self.settings.mean or 0, np.float32)
-            pixels /= np.array(self.settings.std or 1, np.float32)
-        tensor = pixels if self.channels_last else pixels.transpose(2, 0, 1)
+            planes = planes.astype(np.float32, order="C")
+            planes /= np.float32(255 / (self.settings.pixel_max or 1))
+            planes -= np.array(self.settings.mean or 0, np.float32).reshape(-1, 1, 1)
+            planes /= np.array(self.settings.std or 1, np.float32).reshape(-1, 1, 1)
+        tensor = planes.transpose(1, 2, 0) if self.channels_last else planes
         return {self.input: tensor}, {"place": np.array(place), "size": np.array(image.size)}
 
     def _place(self, width: int, height: int) -> Rectangle:

@@ -24,6 +24,7 @@ PREDICTIONS_FILE = "reference-predictions.npz"
 REFERENCE_GRAPH_FOLDER = "reference"  # Present where an output is compared whole.
 DEVICE_FILE = "reference-device.txt"  # Names the GPU, where one computed the reference.
 _ACCURACY_FILE = "reference-accuracy.npz"
+_MOST_MAPPED_BYTES = 8 << 20
 
 
 @dataclass
@@ -86,8 +87,18 @@ class Manifest:
         return folder / f"reference-{[spec.name for spec in self.outputs].index(name)}.npy"
 
     def reference(self, folder: Path, name: str, rows: Array) -> Array:
-        values: Array = np.load(self.reference_file(folder, name), mmap_mode="r")[rows]
+        array, read_bytes = self._mapped.get((folder, name), (None, 0))
+        # Mapped anew now and then, so that resident memory does not grow with the data.
+        if array is None or read_bytes > _MOST_MAPPED_BYTES:
+            array = np.asarray(np.load(self.reference_file(folder, name), mmap_mode="r"))
+            read_bytes = 0
+        values: Array = array[rows]
+        self._mapped[folder, name] = array, read_bytes + values.nbytes
         return values
+
+    @cached_property
+    def _mapped(self) -> dict[tuple[Path, str], tuple[Array, int]]:
+        return {}
 
     def save(self, folder: Path) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(self)}
