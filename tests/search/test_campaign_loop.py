@@ -343,6 +343,7 @@ def test_each_run_says_where_its_time_went(fleet, sweep, out, caplog):
     assert 0.24 + card["overhead_s"] + card["idle_s"] == pytest.approx(card["held_s"], abs=0.002)
     assert card["overhead_s"] >= 0.06 and card["held_s"] <= second["trials_s"]
     assert card["busy_share"] == pytest.approx(0.24 / card["held_s"], abs=0.002)
+    assert card["wall_busy_share"] == pytest.approx(0.24 / second["wall_s"], abs=0.002)
     assert caplog.text.count("T4 on host-0: ") == 2
 
 

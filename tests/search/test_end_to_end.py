@@ -160,7 +160,8 @@ def test_a_convolution_that_does_not_build_is_left_in_float_and_the_rest_placed(
     cluster, tmp_path, out
 ):
     write_net(tmp_path, "vit")
-    tables = "name = 'fussy'\n[hardware]\ndevices = 'T4'\n[search]\nconfirm = 1\n"
+    tables = "name = 'fussy'\n[hardware]\ndevices = 'T4'\nprepare_on_gpu = true\n"
+    tables += "[search]\nconfirm = 1\n"
     tables += "placement_minutes = 5\ntrials = 2\n[space]\nprecision = 'int8'\nbatch_size = 4"
     campaign = write_campaign(tmp_path, STANDIN + tables, ["vit"])
     done = cluster.trtfleet("run", campaign, "--out", out, "--address", cluster.address)
@@ -173,6 +174,11 @@ def test_a_convolution_that_does_not_build_is_left_in_float_and_the_rest_placed(
     ]
     (fallback,) = map(json.loads, set(rows.float_fallback))
     assert list(fallback["nodes"]) == ["patches"] and "myelinTypeHalf" in fallback["cause"]
+    # On another node: the first for the driver, the second for a Ray task.
+    for what in ("FP32 reference", "calibration"):
+        assert f"vit: the {what} was computed on the Tesla T4" in done.stderr, done.stderr
+    (run,) = json.loads((out / "campaign.json").read_text())["time_use"]
+    assert run["cards"][0]["prepare_s"] > 0
 
 
 def test_a_node_whose_cache_is_deleted_is_sent_everything_again(cluster, tmp_path, out):

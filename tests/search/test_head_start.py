@@ -4,11 +4,13 @@ import psutil
 import pytest
 import ray
 
+from testbed.campaigns import model_table, write_model
 from testbed.ray_cluster import is_alive
 from testbed.servers import wait_until
 from trtfleet import InputError, search
-from trtfleet.search import driver
+from trtfleet.search import driver, head_start
 from trtfleet.search.folder.locks import lock_folder
+from trtfleet.workloads.scoring import reference
 
 CAMPAIGN = """
 [space]
@@ -65,7 +67,14 @@ def test_a_bad_model_ends_the_workers_that_had_started(run, out):
     wait_until(lambda: not any(map(is_alive, started)), "Ray and its workers to end")
 
 
-def test_an_actor_that_dies_meanwhile_is_replaced(run, monkeypatch):
+def test_meanwhile_a_dead_actor_is_replaced_and_the_next_model_prepared(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(head_start, "cpu_threads", lambda: 8)
+    monkeypatch.setattr(head_start, "_BYTES_OF_A_MODEL", 1)
+    in_driver, fill = [], reference._fill
+    monkeypatch.setattr(
+        reference, "_fill", lambda *it: in_driver.append(it[1].spec.name) or fill(*it)
+    )
+    write_model(tmp_path, seed=41)
     earlier, fleets, new_fleet = descendants(), [], driver.cluster.Fleet
     monkeypatch.setattr(
         driver.cluster, "Fleet", lambda *it: fleets.append(new_fleet(*it)) or fleets[0]
@@ -78,7 +87,8 @@ def test_an_actor_that_dies_meanwhile_is_replaced(run, monkeypatch):
         worker.parent().kill()
         wait_until(lambda: node.slots[0].has_ended, "the death to be seen", 300)
 
-    assert list(run(kill_actor).status) == ["ok"]
+    assert list(run(kill_actor, model_table()).status) == ["ok", "ok"]
+    assert "net" not in in_driver
 
 
 def refuse():

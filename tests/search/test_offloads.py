@@ -1,0 +1,183 @@
+"""Preparing on a stand-in GPU: a real runner, worker and PyTorch. test_end_to_end.py adds Ray."""
+
+import json
+import logging
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from testbed.campaigns import write_model
+from testbed.standins import standin_runtime
+from tests.support.placed_models import vision_transformer, write_net
+from trtfleet import quantize, workloads
+from trtfleet.actors import DeviceRunner
+from trtfleet.graphs import offloading
+from trtfleet.graphs.graph import Graph
+from trtfleet.quantize import statistics
+from trtfleet.quantize.calibration import Samples
+from trtfleet.quantize.layers import find_layers
+from trtfleet.records.model_spec import ModelSpec
+from trtfleet.records.quantization import QuantizationSettings
+from trtfleet.records.runtimes import GraphTarget
+from trtfleet.records.settings import validate
+from trtfleet.search.folder import references
+from trtfleet.search.lending import Lender
+from trtfleet.search.loop.time_use import TimeUse
+
+SETTINGS = QuantizationSettings(sensitivity_samples=2)
+ONE_TRIAL = "[space]\nprecision = 'fp32'\nbatch_size = 1\n[search]\nconfirm = 0\n"
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory):
+    faults = tmp_path_factory.mktemp("faults")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STANDIN_FAULTS", str(faults))
+        runner = DeviceRunner([standin_runtime()], use_gpu=True)
+        yield SimpleNamespace(
+            device_info=runner.describe(),
+            offload=lambda offload, inbox: runner.offload(offload),
+            offload_delay=tuple,
+            was_given_back=False,
+            fault=faults / "offloads",
+        )
+        runner.close()
+
+
+@pytest.fixture
+def lend(gpu, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "trtfleet")
+
+    @contextmanager
+    def lent(is_wanted=True, cpu_references=(), fault=""):
+        gpu.fault.write_text(fault)
+        lender = Lender(SimpleNamespace(gpus=lambda: [gpu]), time_use := TimeUse())
+        with lender.serving(is_wanted, frozenset(cpu_references)) as access, access.granted():
+            yield time_use
+
+    return lent
+
+
+def prepare(folder, name="vit", net=None):
+    if not (folder / f"{name}.onnx").exists():
+        net = net or (vision_transformer(1) if name == "vit" else None)
+        write_net(folder, name, net, samples=70)
+    table = {"source": f"{name}.onnx", "evaluation": f"{name}.npz"}
+    table["calibration"] = f"{name}-calibration.npz"
+    return workloads.prepare(validate(ModelSpec, table, folder / "campaign.toml"))[0]
+
+
+def reference(workload):
+    return np.load(workload.evaluation / "reference-0.npy")
+
+
+def quantized(workload, precision="int8"):
+    recipe = quantize.make_recipe(SETTINGS, precision, keep_float_share=0.2)
+    graph = quantize.rewrite(workload, recipe, GraphTarget(), SETTINGS)
+    tensors = json.loads((graph.folder / "plan.json").read_text())["tensors"]
+    return graph, {name: it["scale"] for name, it in tensors.items()}
+
+
+@pytest.mark.parametrize(("name", "precision"), [("vit", "fp8"), ("resnet", "int8")])
+def test_the_gpu_gives_what_the_cpu_gives(lend, tmp_path, caplog, name, precision):
+    with lend() as time_use:
+        theirs = prepare(tmp_path, name)
+        their_graph, their_scales = quantized(theirs, precision)
+    for what in ("FP32 reference", "calibration", "sensitivity of its layers"):
+        assert f"the {what} was computed on the Tesla T4" in caplog.text
+    run = time_use.summary(0)
+    assert run.cards[0].wall_busy_share == pytest.approx(run.cards[0].prepare_s / run.wall_s, 0.02)
+    with lend(is_wanted=False):
+        ours = prepare(tmp_path, name)
+        graph, scales = quantized(ours, precision)
+    assert (theirs.reference_device, ours.reference_device) == ("Tesla T4", None)
+    assert graph.folder != their_graph.folder and "computed on the CPU" not in caplog.text
+    np.testing.assert_allclose(reference(theirs), reference(ours), atol=1e-4)
+    assert (theirs.data_hash, theirs.decoding_hash) == (ours.data_hash, ours.decoding_hash)
+    assert theirs.reference_accuracy == ours.reference_accuracy == 1
+    assert their_scales == pytest.approx(scales, 1e-4)
+    assert their_graph.sensitivity == pytest.approx(graph.sensitivity, 0.02)
+
+
+@pytest.mark.parametrize("name", ["vit", "resnet"])
+def test_statistics_over_several_batches_are_the_cpus(lend, tmp_path, name):
+    workload = prepare(tmp_path, name)
+    graph = Graph.load(workload.graph / "model.onnx")
+    layers = list(find_layers(graph).values())
+    arguments = Samples.choose(workload, SETTINGS), layers, {it.node.input[0] for it in layers}, 3
+    with lend() as time_use:
+        found = statistics.collect(graph, *arguments)
+    assert time_use.summary(0).cards
+    for field, table in vars(statistics.collect(graph, *arguments)).items():
+        assert getattr(found, field).keys() == table.keys()
+        for key, values in table.items():
+            # A value may fall into the next bin.
+            tolerance = 2 if field == "histograms" else 1e-4
+            np.testing.assert_allclose(getattr(found, field)[key], values, 1e-4, tolerance)
+
+
+def test_a_gpu_that_disagrees_leaves_nothing_of_its_own(lend, tmp_path, caplog):
+    with lend(fault="wrong"):
+        workload = prepare(tmp_path)
+        graph, scales = quantized(workload)
+    for what in ("FP32 reference", "calibration", "sensitivity of its layers"):
+        assert f"the {what} is computed on the CPU, since the Tesla T4 disagrees" in caplog.text
+    with lend(is_wanted=False):
+        ours = prepare(tmp_path)
+        our_graph, our_scales = quantized(ours)
+    assert workload == ours and workload.reference_device is None
+    assert (scales, graph.sensitivity) == (our_scales, our_graph.sensitivity)
+
+
+def test_an_operator_that_pytorch_lacks_is_left_to_the_cpu(lend, tmp_path, caplog):
+    net = vision_transformer(1)
+    net.op("Softsign", "squashed", net.nodes[-1].output[0])
+    with lend():
+        assert prepare(tmp_path, net=net).reference_device is None
+    assert "could not do it on the Tesla T4: Softsign is not defined there" in caplog.text
+
+
+def test_only_a_long_run_is_worth_a_gpu(lend, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "16")
+    vit_b = {"model_flops_per_sample": 3.5e10, "model_parameters": 8.6e7}
+    with lend(is_wanted=None) as time_use:
+        prepare(tmp_path)
+        pays = [offloading.gpu_pays(vit_b, offloading.cpu_time_s(vit_b, n)) for n in (8, 800)]
+    assert pays == [False, True] and not time_use.summary(0).cards
+    assert not offloading.gpu_pays(vit_b, 1e6)
+
+
+def test_a_campaign_keeps_to_the_device_that_it_began_with(lend, sweep, tmp_path, out, caplog):
+    def began_with(folder):
+        return json.loads((folder / "campaign.json").read_text())["references"]["net"]["{}"]
+
+    write_model(tmp_path)
+    with lend():
+        shared = prepare(tmp_path, "net")
+    sweep(ONE_TRIAL)
+    assert "the FP32 reference is the cached one from the Tesla T4" in caplog.text
+    assert began_with(out) == {"device_name": "Tesla T4", "accuracy": 0.8}
+    sweep(ONE_TRIAL + "[hardware]\nprepare_on_gpu = false")
+    assert "from the Tesla T4, and now has one from the CPU. They differ by" in caplog.text
+
+    # As a release that knew only the CPU left it.
+    notes = json.loads((out / "campaign.json").read_text())
+    del notes["references"]
+    (out / "campaign.json").write_text(json.dumps(notes))
+    sweep(ONE_TRIAL)
+    assert began_with(out)["device_name"] is None
+
+    notes = references.CampaignNotes(references={"net": {"{}": {"accuracy": 0.75}}})
+    references.note_references(notes, {("net", ()): shared})
+    assert "They score 0.75 and 0.8" in caplog.text
+
+
+def test_a_gpu_that_hangs_is_not_asked_again(lend, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(offloading, "_LEAST_TIMEOUT_S", 0.2)
+    with lend(fault="hang"):
+        workload = prepare(tmp_path)
+        assert quantized(workload)[1] and workload.reference_accuracy == 1
+    assert caplog.text.count("could not do it on the Tesla T4: it took over 0.2 s") == 1
