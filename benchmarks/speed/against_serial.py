@@ -2,6 +2,7 @@
 
     python benchmarks/speed/against_serial.py --out rtx.json
     python benchmarks/speed/against_serial.py --backend tensorrt --python trt8-python --out 8.json
+    python benchmarks/speed/against_serial.py --plain 9 --out plain9.json
 
 To run the sides in two commands, give the first `--side campaign`, and the second `--side serial`
 and `--with` the first one's file. The exit status is 1 where a side fails or no ratio can be given.
@@ -28,6 +29,12 @@ GRIDS = {
         "cuda_graph": [False, True],
     },
     "onnxruntime": {"precision": ["fp32", "int8"], "batch_size": [1]},
+}
+# No two trials share a build. They are in FP16, since on an H100 TensorRT-RTX 1.6 builds no INT8
+# convolution, and its TF32 engines now and then give wrong outputs, which would end trials early.
+PLAIN_BATCH_SIZES = {
+    9: [1, 2, 4, 8, 16, 32, 48, 64, 128],
+    27: [1, 2, 3, *(size << power for power in range(6) for size in (4, 5, 6, 7))],
 }
 # Two builds of one graph can choose different kernels, so these are wider than a timer's error.
 GAP_LIMITS = {"latency_percent": 5, "p99_percent": 10, "energy_percent": 10, "accuracy_points": 0.5}
@@ -121,6 +128,7 @@ def compare(ours, theirs, grid):
         "ratio": None if refusal else round(theirs["wall_s"] / (ours["wall_s"] + charged_s), 3),
         "no_ratio_because": refusal,
         "busy_share": ours.get("busy_share"),
+        "idle_share": ours.get("idle_share"),
         "pause_s": round(second["started_at_s"] - first["started_at_s"] - first["wall_s"], 1),
         "configurations_compared": len(entries),
         "configurations_that_differ": [entry for entry in entries if entry["differs_in"]],
@@ -143,10 +151,17 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="a JSON file for the results")
     parser.add_argument("--side", choices=SIDES, help="run only this one")
     parser.add_argument("--with", dest="other", type=Path, help="the other side's results")
+    parser.add_argument(
+        "--plain", type=int, choices=PLAIN_BATCH_SIZES, help="a grid in which no build is shared"
+    )
     arguments = parser.parse_args()
     if arguments.other and not arguments.side:
         parser.error("--with needs --side")
-    job = sides.new_job(arguments, GRIDS[arguments.backend], arguments.python)
+    grid = GRIDS[arguments.backend]
+    if arguments.plain:
+        sizes = PLAIN_BATCH_SIZES[arguments.plain]
+        grid = {"precision": ["fp16"], "batch_size": sizes, "cuda_graph": [True]}
+    job = sides.new_job(arguments, grid, arguments.python)
     results = {"setting": sides.setting_of(job)}
     if arguments.other:
         (name,) = SIDES.keys() - {arguments.side}

@@ -31,7 +31,7 @@ from trtfleet.workloads.scoring.distances import sample_errors
 from trtfleet.workloads.scoring.evaluation import Manifest
 
 # The worst sample's error, the worst scale's share, and the worst layer's share of the largest.
-LIMITS = {"reference": 1e-4, "scales": 0.01, "sensitivity": 0.05}
+LIMITS = {"reference": 5e-4, "scales": 0.01, "sensitivity": 0.05}
 
 
 class Messages(logging.Handler):

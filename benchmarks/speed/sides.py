@@ -9,26 +9,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pyarrow.parquet
+import tomlkit
 from common import MODELS, PHOTOS
 
 from trtfleet.results import current_rows, load_results, to_rows
 
 HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
 BACKENDS = ("tensorrt-rtx", "tensorrt", "onnxruntime")
 TIME_LIMIT_S = 540
 FIGURES = ("latency_ms", "latency_p99_ms", "energy_mj_per_sample", "accuracy")
 # Those for which the serial script has a graph.
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8")
 _CARD_STAGES = ("build_s", "evaluate_s", "measure_s", "overhead_s", "idle_s")
+_BUSY_STAGES = ("prepare_s", *_CARD_STAGES[:3])
 _CONDITIONS = ("accuracy_inherited", "energy_window_s", "gpu_shared")
 _WARM_UP = """
 import sys, timm, torchvision, onnxruntime.quantization, pandas, ray
 import trtfleet.report, trtfleet.search.driver
-timm.create_model(sys.argv[1], pretrained=True)
+kind, name = sys.argv[1].split(":")
+if kind == "timm":
+    timm.create_model(name, pretrained=True)
+else:
+    import transformers
+    transformers.AutoModel.from_pretrained(name)
 """
 
 
@@ -77,10 +85,9 @@ def setting_of(job):
     return {"model": model, "photos": photo_count, "backend": job["backend"], "grid": job["grid"]}
 
 
-def warm_up(job):
+def warm_up(job, source=ROOT):
     """Fetch the weights and load the libraries, so that the side that goes first pays no more."""
-    name = job["model"]["source"].removeprefix("timm:")
-    subprocess.run([sys.executable, "-c", _WARM_UP, name], cwd=HERE.parents[1], check=True)
+    subprocess.run([sys.executable, "-c", _WARM_UP, job["model"]["source"]], cwd=source, check=True)
     runtime = f"import {job['backend'].replace('-', '_')}"
     subprocess.run([job["python"] or sys.executable, "-c", runtime], check=True)
 
@@ -99,21 +106,26 @@ def write_json(path, content):
     path.write_text(json.dumps(content, indent=1) + "\n")
 
 
-def run_script(name, job, **settings):
+def run_script(name, job, watch=None, **settings):
     """How the process of one of the scripts beside this file went, and what it wrote, if any."""
     with _scratch() as scratch:
         job_file, out = scratch / "job.json", scratch / "out.json"
         write_json(job_file, {**job, **settings, "out": str(out)})
-        process = _run_cold([HERE / name, job_file], scratch)
+        process = _run_cold([HERE / name, job_file], scratch, watch=watch)
         return process, json.loads(out.read_text()) if out.exists() else None
 
 
-def run_campaign(job, search, folder=None):
-    """A real `trtfleet run`, whose settings are the defaults but for the table `search`."""
+def run_campaign(job, search, folder=None, source=ROOT, watch=None):
+    """A real `trtfleet run`, whose settings are the defaults but for the table `search`.
+
+    `source` is the checkout that runs it.
+    """
     with _scratch() as scratch:
         file, folder = scratch / "campaign.toml", (folder or scratch / "run").absolute()
         file.write_text(_campaign_text(job, search))
-        process = _run_cold(["-m", "trtfleet", "run", file, "--out", folder], scratch)
+        process = _run_cold(
+            ["-m", "trtfleet", "run", file, "--out", folder], scratch, source, watch
+        )
         notes = folder / "campaign.json"
         runs = json.loads(notes.read_text()).get("time_use") if notes.exists() else None
         stored = load_results(folder) if runs else None
@@ -131,10 +143,23 @@ def run_campaign(job, search, folder=None):
         "runtime_version": rows[0]["runtime_version"],
         "stages_s": with_rest(stages_s | {key: card[key] for key in _CARD_STAGES}, process),
         "busy_share": card["busy_share"],
+        # From the start of the process to its exit, which no campaign can see of itself.
+        "idle_share": round(1 - sum(card.get(it, 0) for it in _BUSY_STAGES) / process["wall_s"], 3),
         "time_use": time_use | {"cards": [card]},
         "rows": [_brief(row, "status", "error", *FIGURES, *_CONDITIONS) for row in rows],
         "trials": [_brief(row, *_CARD_STAGES[:3]) for row in in_order],
     }
+
+
+def why_not_alike(first, second):
+    """Why two campaigns' wall times give no ratio, if they do not."""
+    if statuses := [it["exit_status"] for it in (first, second) if it["exit_status"] != 0]:
+        return f"A campaign ended with status {statuses[0]}."
+    if first["card"] != second["card"]:
+        return "The campaigns ran on different cards."
+    if set(map(key_of, first["rows"])) != set(map(key_of, second["rows"])):
+        return "The campaigns tried different configurations."
+    return None
 
 
 def timed_trials(campaign):
@@ -156,18 +181,18 @@ def _brief(row, *columns):
 
 
 def _campaign_text(job, search):
-    model = dict(job["model"], name="resnet18")
-    model |= {f"images.{key}": value for key, value in model.pop("images").items()}
-    tables = {
-        "[[models]]": model,
-        "[space]": job["grid"] | {"calibrator": "max"},  # As the serial script calibrates.
-        "[search]": search,
-        "[[runtimes]]": {key: job[key] for key in ("backend", "python") if job[key]},
-    }
-    lines = ['name = "speed"']
-    for header, table in tables.items():
-        lines += [header, *(f"{key} = {json.dumps(value)}" for key, value in table.items())]
-    return "\n".join(lines) + "\n"
+    # As the serial script calibrates, unless the job has its own `space`.
+    space = job["grid"] | job.get("space", {"calibrator": "max"})
+    return tomlkit.dumps(
+        {
+            "name": "speed",
+            "models": [{"name": "resnet18"} | job["model"]],
+            "space": space,
+            "search": search,
+            "runtimes": [{key: job[key] for key in ("backend", "python") if job[key]}],
+            **job.get("tables", {}),
+        }
+    )
 
 
 @contextmanager
@@ -176,24 +201,27 @@ def _scratch():
         yield Path(name)
 
 
-def _run_cold(arguments, scratch):
+def _run_cold(arguments, scratch, source=ROOT, watch=None):
+    """`watch` is called with the process and the seconds so far, four times a second."""
     # TensorRT keeps nothing by itself: on both sides its caches are files under TRTFLEET_CACHE.
     environment = os.environ | {
         "TRTFLEET_CACHE": str(scratch / "trtfleet-cache"),
         "CUDA_CACHE_PATH": str(scratch / "cuda-cache"),
         "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")])),
     }
     environment.pop("RAY_ADDRESS", None)
     started_at_s, began_s = time.time(), time.perf_counter()
-    try:
-        exit_status = subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            cwd=HERE.parents[1],
-            env=environment,
-            stdout=sys.stderr,
-            timeout=TIME_LIMIT_S,
-        ).returncode
-    except subprocess.TimeoutExpired:
-        exit_status = "timeout"
-    wall_s = round(time.perf_counter() - began_s, 3)
+    command, exit_status = [sys.executable, *map(str, arguments)], None
+    with subprocess.Popen(command, cwd=source, env=environment, stdout=sys.stderr) as process:
+        try:
+            while exit_status is None and time.perf_counter() - began_s < TIME_LIMIT_S:
+                if watch:
+                    watch(process, time.perf_counter() - began_s)
+                with suppress(subprocess.TimeoutExpired):
+                    exit_status = process.wait(0.25)
+            wall_s = round(time.perf_counter() - began_s, 3)
+        finally:
+            process.kill()
+    exit_status = "timeout" if exit_status is None else exit_status
     return {"started_at_s": started_at_s, "wall_s": wall_s, "exit_status": exit_status}

@@ -20,7 +20,7 @@ from trtfleet.workloads.scoring.evaluation import REFERENCE_GRAPH_FOLDER, Manife
 from trtfleet.workloads.tasks import EvaluationSetup
 
 _CHECKED_SAMPLES = 4
-# It leaves an FP32 engine most of its own tolerance. DETR's rounding alone comes to a quarter of it.
+# It leaves an FP32 engine most of its tolerance. DETR's rounding alone is up to a quarter of it.
 _LIMIT = 0.4 * Tolerances().fp32
 _BySample = dict[str, Array]
 
