@@ -70,16 +70,20 @@ def main():
     parser.add_argument("--precisions", nargs="+")
     for flag in ("--batch-size", "--samples", "--calibration-samples"):
         parser.add_argument(flag, type=int)
+    parser.add_argument("--confirm", type=int, default=3, help="how many winners; 0 for a dry run")
     arguments = parser.parse_args()
+    search = {"sampler": "grid", "confirm": arguments.confirm}
     if not (arguments.earlier / "trtfleet/__main__.py").is_file():
         parser.error(f"{arguments.earlier} is not a checkout of trtfleet")
     job = job_of(arguments)
     samples = job["model"]["evaluation"]["limit"]
     setting = {key: job[key] for key in ("backend", "grid", "tables")}
-    results = {"setting": {"model": job["model"]["source"], "samples": samples, **setting}}
+    results = {
+        "setting": {"model": job["model"]["source"], "samples": samples, **setting, **search}
+    }
     for name, source in (("now", sides.ROOT), ("earlier", arguments.earlier.resolve())):
         sides.warm_up(job, source)
-        side = results[name] = sides.run_campaign(job, {"sampler": "grid"}, source=source)
+        side = results[name] = sides.run_campaign(job, search, source=source)
         sides.write_json(arguments.out, results)
         print(f"{name}: {side['wall_s']:.1f} s {side.get('stages_s')}", flush=True)
         if side["exit_status"] != 0:

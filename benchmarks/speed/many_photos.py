@@ -64,18 +64,20 @@ def main():
     parser.add_argument("--python", help="the interpreter that has the runtime")
     parser.add_argument("--counts", nargs=2, type=int, default=[400, 8000])
     parser.add_argument("--out", type=Path, required=True, help="a JSON file for the results")
+    parser.add_argument("--confirm", type=int, default=3, help="how many winners; 0 for a dry run")
     arguments = parser.parse_args()
+    search = {"sampler": "grid", "confirm": arguments.confirm}
     job = sides.new_job(arguments, GRID, arguments.python)
     photos = {it: job["model"][it] for it in ("calibration", "evaluation")}
     job["model"] = model_table("resnet50") | photos
     setting = {"model": job["model"]["source"], "backend": job["backend"], "grid": job["grid"]}
-    results = {"setting": setting, "sides": []}
+    results = {"setting": setting | search, "sides": []}
     sides.warm_up(job)
     for count in arguments.counts:
         with tempfile.TemporaryDirectory(prefix="speed-") as folder:
             job["model"]["evaluation"] = f"{folder}/evaluation.parquet"
             write_crops(photos["evaluation"], job["model"]["evaluation"], count)
-            side = sides.run_campaign(job, {"sampler": "grid"}, watch=(memory := PeakMemory()))
+            side = sides.run_campaign(job, search, watch=(memory := PeakMemory()))
         results["sides"].append({"photos": count, "peak_mib": memory.peaks_mib, **side})
         sides.write_json(arguments.out, results)
         print(f"{count} photos: {side['wall_s']:.1f} s {side.get('stages_s')}", flush=True)

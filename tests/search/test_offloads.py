@@ -140,6 +140,14 @@ def test_an_operator_that_pytorch_lacks_is_left_to_the_cpu(lend, tmp_path, caplo
     assert "could not do it on the Tesla T4: Softsign is not defined there" in caplog.text
 
 
+def test_a_driver_that_is_out_of_reach_leaves_it_to_the_cpu(lend, tmp_path, caplog):
+    with Lender(None, TimeUse()).serving(True, frozenset()) as access:
+        pass
+    with access.granted():
+        assert prepare(tmp_path).reference_accuracy == 1
+    assert "the driver is out of reach" in caplog.text
+
+
 def test_only_a_long_run_is_worth_a_gpu(lend, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "16")
     vit_b = {"model_flops_per_sample": 3.5e10, "model_parameters": 8.6e7}

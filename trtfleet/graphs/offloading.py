@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from trtfleet.graphs.session import thread_count
 from trtfleet.records.offloads import Offload
+
+logger = logging.getLogger(__name__)
 
 # Rough rates of a server's CPU. They only choose where a run is made.
 _FLOPS_OF_A_THREAD = 3e10
@@ -106,11 +109,21 @@ def offloaded(
     from that, if they do. `subject` is for messages.
     """
     access = _granted.get()[0]
-    with Client(access.address, authkey=access.key) as lender:  # The results last as long.
-        lender.send((subject, offload))
-        expected = on_cpu()
+    try:
+        lender = Client(access.address, authkey=access.key)
+    except OSError as error:  # Ray's workers may be in another container than the driver.
+        logger.warning(
+            "%s is computed on the CPU: the driver is out of reach (%s).", subject, error
+        )
+        lender = None
+    if lender is None:
+        yield None
+        return
+    with lender:  # The results last as long.
         found = objection = None
         with suppress(EOFError, ConnectionError):  # The lender has no room for its files.
+            lender.send((subject, offload))
+            expected = on_cpu()
             found = lender.recv()
         if found:
             lender.send(objection := difference(expected, found.folder))

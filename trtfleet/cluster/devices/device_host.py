@@ -35,7 +35,11 @@ class DeviceHost:
         self._stage_changed = threading.Condition()
 
     def open(
-        self, runtimes: Sequence[RuntimeSpec], use_gpu: bool, for_lack_of_gpu: bool
+        self,
+        runtimes: Sequence[RuntimeSpec],
+        use_gpu: bool,
+        for_lack_of_gpu: bool,
+        expects_offloads: bool = False,
     ) -> DeviceInfo:
         if for_lack_of_gpu:
             refuse_hidden_gpu(os.environ)
@@ -47,6 +51,8 @@ class DeviceHost:
         )
         self._runner = DeviceRunner(runtimes, use_gpu)
         self._resources.callback(self._runner.close)
+        if expects_offloads:
+            self._runner.expect_offloads()
         device_info = self._runner.describe()
         self.device = device_info.device
         return device_info
@@ -67,9 +73,6 @@ class DeviceHost:
             check_cached(Path(__file__).parents[3])  # The source that the driver sent.
             if lost:
                 raise files_lost(lost[0])
-
-    def expect_offloads(self) -> None:
-        self._runner.expect_offloads()
 
     def offload(self, offload: Offload) -> OffloadResult:
         self._set_stage("preparing")

@@ -45,7 +45,7 @@ class Reservations:
     ) -> None:
         self.id = uuid.uuid4().hex[:8]  # Begins the name of each actor.
         self.runtimes = runtimes
-        # So many GPUs, the first to be ready, start their worker for offloads at once.
+        # So many GPUs, the first to be granted, start their worker for offloads at once.
         self.early_offloaders = threading.Semaphore(early_offloaders)
         self.changed = threading.Event()  # Set whenever an actor has news.
         self.for_lack_of_gpu = not (devices or expects_gpus or any(it.gpus for it in live_nodes()))

@@ -153,12 +153,11 @@ class Slot:
             raise TrtfleetError(reason)
         self._call("load", import_paths() if node.is_local else source_archive())
         self._is_loaded = True
+        cluster = owner.cluster
+        self._has_offloader = owner.use_gpu and cluster.early_offloaders.acquire(blocking=False)
         self.device_info = self._call(
-            "open", owner.cluster.runtimes, owner.use_gpu, owner.cluster.for_lack_of_gpu
+            "open", cluster.runtimes, owner.use_gpu, cluster.for_lack_of_gpu, self._has_offloader
         )
-        if owner.use_gpu and owner.cluster.early_offloaders.acquire(blocking=False):
-            self._call("expect_offloads")
-            self._has_offloader = True
         self.is_ready = True
 
     def _send(self, folder: Path) -> Path:

@@ -13,6 +13,7 @@ import psutil
 from trtfleet import cluster, quantize
 from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.config import Recipe
+from trtfleet.records.cores import cpu_threads
 from trtfleet.records.errors import MachineError, TrialError
 from trtfleet.records.faults import cached_folders, machine_faults
 from trtfleet.records.files import folder_bytes, hash_json
@@ -23,8 +24,8 @@ from trtfleet.search.loop.fallbacks import Fallback
 
 # Copies and casts have lanes of their own, and keep the GPU fed while a model is quantized.
 _LANES = {"fp32": "copy", "tf32": "copy", "fp16": "cast", "bf16": "cast"}
-# So has each other precision, where memory allows. They share one calibration pass, by its lock.
-_COPIES_IN_ALL_LANES = 100
+# On a large machine each precision has one. They share one calibration pass, by its lock.
+_COPIES_IN_ALL_LANES, _CORES_FOR_ALL_LANES = 100, 8
 
 
 class Rewrites:
@@ -100,7 +101,9 @@ def _lane(workload: Workload, recipe: Recipe) -> str | None:
     except OSError:  # The rewrite will say what has become of it.
         return None
     has_room = needed_bytes < psutil.virtual_memory().total
-    return _LANES.get(recipe.precision, recipe.precision if has_room else None)
+    if has_room and cpu_threads() >= _CORES_FOR_ALL_LANES:
+        return recipe.precision
+    return _LANES.get(recipe.precision)
 
 
 def _rewrite_in_task(gpu_access: GpuAccess, *arguments: object) -> RewrittenGraph:
