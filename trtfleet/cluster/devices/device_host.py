@@ -18,6 +18,7 @@ from trtfleet.cluster.scratch import scratch_folder, temporary_folder
 from trtfleet.records.devices import Device
 from trtfleet.records.faults import check_cached, files_lost
 from trtfleet.records.files import cache_root
+from trtfleet.records.offloads import Offload, OffloadResult
 from trtfleet.records.runtimes import DeviceInfo, RuntimeSpec
 from trtfleet.records.trial import TrialRequest, TrialResult
 
@@ -34,7 +35,11 @@ class DeviceHost:
         self._stage_changed = threading.Condition()
 
     def open(
-        self, runtimes: Sequence[RuntimeSpec], use_gpu: bool, for_lack_of_gpu: bool
+        self,
+        runtimes: Sequence[RuntimeSpec],
+        use_gpu: bool,
+        for_lack_of_gpu: bool,
+        expects_offloads: bool = False,
     ) -> DeviceInfo:
         if for_lack_of_gpu:
             refuse_hidden_gpu(os.environ)
@@ -46,6 +51,8 @@ class DeviceHost:
         )
         self._runner = DeviceRunner(runtimes, use_gpu)
         self._resources.callback(self._runner.close)
+        if expects_offloads:
+            self._runner.expect_offloads()
         device_info = self._runner.describe()
         self.device = device_info.device
         return device_info
@@ -66,6 +73,14 @@ class DeviceHost:
             check_cached(Path(__file__).parents[3])  # The source that the driver sent.
             if lost:
                 raise files_lost(lost[0])
+
+    def offload(self, offload: Offload) -> OffloadResult:
+        self._set_stage("preparing")
+        try:
+            return self._runner.offload(offload)
+        finally:
+            self.cache.unpin_all()
+            self._set_stage(None)
 
     def _set_stage(self, stage: str | None) -> None:
         with self._stage_changed:
