@@ -142,6 +142,7 @@ class Method(TypedDict, total=False):
     run_count: Annotated[Int, "Timed runs"]
     energy_method: Annotated[Text, "`counter` or `power`; null where neither works"]
     energy_window_s: Annotated[Float, "How long energy was metered"]
+    energy_error_share: Annotated[Float, "Energy's standard error, as a share, from NVML's counter"]
     build_cache: Annotated[Text, "`warm` or `cold`: the timing or runtime cache"]
     built_precisions: Annotated[Text, "JSON: the share of layers built in each precision"]
     sparse_layers: Annotated[Int, "Layers that got sparse kernels"]
