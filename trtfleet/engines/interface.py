@@ -16,7 +16,8 @@ MIB = 1 << 20
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]  # By input.
 # Times of consecutive runs in milliseconds, a few at a time, for as long as it is read.
-RunTimes = Generator[list[float], None, None]
+# Sending it seconds asks for that long a pause, before the chunk after the one that it then gives.
+RunTimes = Generator[list[float], float | None, None]
 
 
 @dataclass(frozen=True)
