@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -33,9 +34,16 @@ def energy_columns(windows: Sequence[Window], batch_size: int) -> Row:
     if not metered:
         return {}
     energy_j = sum(power.mean_w * window.duration_s for window, power in metered)
-    samples = batch_size * sum(len(window.times_ms) for window, _ in metered)
+    samples = batch_size * sum(len(it.times_ms) + len(it.pauses) for it, _ in metered)
+    errors_j = [
+        power.error_share * power.mean_w * window.duration_s
+        for window, power in metered
+        if power.error_share is not None
+    ]
+    error_share = math.hypot(*errors_j) / energy_j if len(errors_j) == len(metered) else None
     return {
         "energy_mj_per_sample": 1000 * energy_j / samples,
+        "energy_error_share": error_share,
         "power_w": energy_j / sum(window.duration_s for window, _ in metered),
         "energy_method": ",".join(sorted({power.method for _, power in metered})),
         "energy_window_s": sum(power.window_s for _, power in metered),

@@ -12,10 +12,13 @@ from trtfleet.engines.interface import RunTimes
 # Long enough to hide the host's bookkeeping, short enough to stop on time.
 _CHUNK_MS = 10.0
 _MAX_CHUNK_RUNS = 200
+# Beside such a run the host's share is nothing, and one that is queued in vain costs much.
+_SLOW_RUN_MS = 250.0
 
 
 def wall_clock_times(run: Callable[[], object]) -> RunTimes:
     """Times of `run`, which returns when its work is done."""
+    pause_s = None
     while True:
         times_ms: list[float] = []
         deadline = time.perf_counter() + _CHUNK_MS / 1000
@@ -25,13 +28,15 @@ def wall_clock_times(run: Callable[[], object]) -> RunTimes:
             run()
             end = time.perf_counter()
             times_ms.append((end - start) * 1000)
-        yield times_ms
+        if pause_s:
+            _spin(pause_s)
+        pause_s = yield times_ms
 
 
 def event_times(cuda: Cuda, enqueue: Callable[[], object]) -> RunTimes:
     """Device times of what `enqueue` puts on the stream, each between its own pair of events.
 
-    One chunk of runs is always queued while another is read, so the GPU never waits for the host.
+    One chunk of runs is queued while another is read, so the GPU never waits for the host unasked.
     """
 
     def new_chunk(runs: int) -> list[tuple[Any, Any]]:
@@ -47,15 +52,29 @@ def event_times(cuda: Cuda, enqueue: Callable[[], object]) -> RunTimes:
         cuda.wait_for(chunk[-1][1])
         return [cuda.elapsed_ms(start, end) for start, end in chunk]
 
-    probe = new_chunk(3)
-    launch(probe)
-    runs = max(1, min(_MAX_CHUNK_RUNS, round(_CHUNK_MS / max(min(read(probe)), 1e-3))))
+    def run_alone(runs: int) -> list[float]:
+        launch(chunk := new_chunk(runs))
+        return read(chunk)
+
+    while (first := run_alone(1))[0] >= _SLOW_RUN_MS:
+        yield first
+    runs = max(1, min(_MAX_CHUNK_RUNS, round(_CHUNK_MS / max(min(run_alone(2)), 1e-3))))
     running, queued = new_chunk(runs), new_chunk(runs)
     launch(running)
     try:
         while True:
             launch(queued)
-            yield read(running)
+            pause_s = yield read(running)
             running, queued = queued, running
+            if pause_s:
+                cuda.wait_for(running[-1][1])
+                _spin(pause_s)
     finally:
         cuda.synchronize()
+
+
+def _spin(duration_s: float) -> None:
+    """A sleep may overshoot by more than a whole run."""
+    until_s = time.perf_counter() + duration_s
+    while time.perf_counter() < until_s:
+        pass

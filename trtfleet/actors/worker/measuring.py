@@ -7,11 +7,12 @@ import gc
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from trtfleet.actors.worker.meter import Conditions, Meter, Power
+from trtfleet.actors.worker.phase_shifts import PhaseShifts
 from trtfleet.actors.worker.sensors import Sensors
 from trtfleet.engines.interface import Engine, RunTimes
 
@@ -32,6 +33,7 @@ class WindowPlan:
     required_runs: int = BLOCKS  # Even past `max_time_s`.
     with_copies: bool = False
     energy_window_s: float | None = None  # None meters nothing.
+    shifts_phase: bool = True  # Against the power sensor's; see `PhaseShifts`.
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Window:
     duration_s: float
     power: Power | None = None
     conditions: Conditions = field(default_factory=Conditions)
+    # When each pause came, and its seconds. The run after it used energy, but is not in `times_ms`.
+    pauses: list[tuple[float, float]] = field(default_factory=list)
+    counts: list[tuple[float, float]] = field(default_factory=list)  # Times, and NVML's joules.
 
 
 def median_interval(times_ms: list[float]) -> tuple[float, float, float]:
@@ -69,34 +74,45 @@ def without_collections() -> Iterator[None]:
 
 
 def measure_window(engine: Engine, sensors: Sensors | None, plan: WindowPlan) -> Window:
-    with without_collections(), contextlib.closing(engine.run_times(plan.with_copies)) as runs:
+    meter = Meter(sensors, plan.energy_window_s) if sensors and plan.energy_window_s else None
+    with (
+        without_collections(),
+        contextlib.closing(engine.run_times(plan.with_copies)) as runs,
+        meter or contextlib.nullcontext(),
+    ):
         next(runs)
         warm_at_s = time.perf_counter() + plan.warmup_s
         while time.perf_counter() < warm_at_s:
             next(runs)
-        if sensors is None or plan.energy_window_s is None:
-            return Window(*_collect(runs, plan, None))
-        with Meter(sensors, plan.energy_window_s) as meter:
-            times_ms, duration_s = _collect(runs, plan, meter)
-        return Window(times_ms, duration_s, meter.log.power(), meter.conditions)
+        if meter:
+            meter.restart()
+        window = _collect(runs, plan, meter)
+    if meter is None:
+        return window
+    log = meter.log
+    return replace(window, power=log.power(), conditions=meter.conditions, counts=log.counts)
 
 
-def _collect(runs: RunTimes, plan: WindowPlan, meter: Meter | None) -> tuple[list[float], float]:
+def _collect(runs: RunTimes, plan: WindowPlan, meter: Meter | None) -> Window:
     # The clock starts and stops as a chunk ends, so that exactly the counted runs lie between.
-    next(runs)
     started_s = time.perf_counter()
     check_at_s = started_s + _CHECK_PERIOD_S
     times_ms: list[float] = []
+    shifts = PhaseShifts()
     while True:
         times_ms += next(runs)
+        if meter and plan.shifts_phase:
+            times_ms += shifts.pause_if_due(runs, times_ms[-1] / 1000, meter.log)
         now_s = time.perf_counter()
         if len(times_ms) < plan.required_runs or (meter and not meter.log.is_complete(now_s)):
             continue
         if now_s - started_s >= plan.max_time_s:
             break
+        if meter and meter.log.is_unsettled():
+            continue
         if plan.median_precision and len(times_ms) >= plan.min_runs and now_s >= check_at_s:
             median, low, high = median_interval(times_ms)
             if max(median - low, high - median) <= plan.median_precision * median:
                 break
             check_at_s = time.perf_counter() + _CHECK_PERIOD_S
-    return times_ms, now_s - started_s
+    return Window(times_ms, now_s - started_s, pauses=shifts.pauses)
