@@ -41,6 +41,12 @@ class MeasurementSettings(Settings):
     run_timeout_s: float = Field(default=1800.0, gt=0)
     confirm_runs: int = Field(default=1000, ge=1000)
     confirm_time_s: float = Field(default=3.0, gt=0)
+    confirm_limit_s: float | None = Field(
+        default=None,
+        gt=0,
+        description="The most time for timing one winner, which then has fewer than `confirm_runs` "
+        "runs, but at least three. By default 40 s for every 1,000 `confirm_runs`",
+    )
     soak_s: float = Field(default=0.0, ge=0)
     profile_time_s: float = Field(default=0.1, gt=0)
     load_test_s: float = Field(default=2.0, gt=0)
