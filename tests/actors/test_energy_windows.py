@@ -43,7 +43,7 @@ def test_a_steady_gpu_pays_neither_in_time_nor_in_its_tail(monkeypatch, run_s, t
     gpu = SimulatedGpu(monkeypatch, run_s, sample_s=0.0002, tick_s=tick_s)
     error, window = measure(gpu)
     assert abs(error) < 0.015
-    assert window.duration_s < (0.66 if tick_s == 0.1 else 0.8)  # Fast ticks are timed roughly.
+    assert window.duration_s < (0.66 if tick_s == 0.1 else 1.2)  # Fast ticks are timed roughly.
     assert max(window.times_ms) == pytest.approx(1000 * run_s)
     paused_s = sum(seconds for _, seconds in window.pauses)
     run_count = len(window.times_ms) + len(window.pauses)

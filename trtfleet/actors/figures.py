@@ -12,17 +12,27 @@ from trtfleet.actors.worker.measuring import Window, median_interval
 from trtfleet.records.columns import Row
 
 
+def runs_to_support(percent: int) -> int:
+    """The fewest runs of which one can be expected past a percentile."""
+    return math.ceil(100 / (100 - percent))
+
+
 def speed_columns(windows: Sequence[Window], batch_size: int) -> Row:
     times_ms = [time_ms for window in windows for time_ms in window.times_ms]
     median, low, high = median_interval(times_ms)
-    # "higher" never reports a tail that is better than what was seen.
-    p90, p99 = np.percentile(times_ms, [90, 99], method="higher")
+
+    def percentile(percent: int) -> float | None:
+        if any(it.is_cut_short for it in windows) and len(times_ms) < runs_to_support(percent):
+            return None
+        # "higher" never reports a tail that is better than what was seen.
+        return float(np.percentile(times_ms, percent, method="higher"))
+
     return {
         "latency_ms": median,
         "latency_low_ms": low,
         "latency_high_ms": high,
-        "latency_p90_ms": float(p90),
-        "latency_p99_ms": float(p99),
+        "latency_p90_ms": percentile(90),
+        "latency_p99_ms": percentile(99),
         "throughput_per_s": batch_size * 1000 / median,
         "run_count": len(times_ms),
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -17,7 +18,12 @@ from trtfleet.actors.worker.sensors import Sensors
 from trtfleet.engines.interface import Engine, RunTimes
 
 BLOCKS = 10
-_T_95_FOR_BLOCKS = 2.262  # Student's t at 9 degrees of freedom.
+# Student's t, by the count of blocks.
+_T_95 = dict(enumerate((12.71, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), start=2))
+# With fewer, the true median lies outside the range of the runs more than once in twenty times.
+_RUNS_THAT_BRACKET = 6
+# A run this long is its own warm-up: the clocks rise within its first few percent.
+_WARM_RUN_S = 3.0
 _Z_95 = 1.96
 _CHECK_PERIOD_S = 0.1
 
@@ -31,6 +37,9 @@ class WindowPlan:
     median_precision: float = 0.0
     min_runs: int = BLOCKS  # Before the median may count as known.
     required_runs: int = BLOCKS  # Even past `max_time_s`.
+    # Then `fewest_runs` will do in their place, if one more would end later. The warm-up counts.
+    runs_limit_s: float = math.inf
+    fewest_runs: int = 1
     with_copies: bool = False
     energy_window_s: float | None = None  # None meters nothing.
     shifts_phase: bool = True  # Against the power sensor's; see `PhaseShifts`.
@@ -45,21 +54,25 @@ class Window:
     # When each pause came, and its seconds. The run after it used energy, but is not in `times_ms`.
     pauses: list[tuple[float, float]] = field(default_factory=list)
     counts: list[tuple[float, float]] = field(default_factory=list)  # Times, and NVML's joules.
+    is_cut_short: bool = False  # `runs_limit_s` came before the required runs.
 
 
 def median_interval(times_ms: list[float]) -> tuple[float, float, float]:
     """The median, and the ends of its 95% interval.
 
     The interval from order statistics assumes independent runs, and clocks drift. So it is widened
-    to the spread of the medians of consecutive blocks, where that is larger.
+    to the spread of the medians of consecutive blocks, where that is larger. Where runs are too few
+    for ten blocks, each is a block.
     """
     times = np.asarray(times_ms)
     ordered, count = np.sort(times), len(times)
     median = float(np.median(ordered))
     rank = max(0, math.floor((count - _Z_95 * math.sqrt(count)) / 2) - 1)
-    block_medians = [np.median(block) for block in np.array_split(times, BLOCKS)]
-    drift = _T_95_FOR_BLOCKS * float(np.std(block_medians, ddof=1)) / math.sqrt(BLOCKS)
-    low = max(min(ordered[rank], median - drift), ordered[0])
+    blocks = min(count, BLOCKS)
+    block_medians = [np.median(block) for block in np.array_split(times, blocks)]
+    drift = _T_95[blocks] * float(np.std(block_medians, ddof=1)) / math.sqrt(blocks)
+    lowest = ordered[0] if count >= _RUNS_THAT_BRACKET else 0.0
+    low = max(min(ordered[rank], median - drift), lowest)
     return median, float(low), float(max(ordered[count - 1 - rank], median + drift))
 
 
@@ -80,31 +93,44 @@ def measure_window(engine: Engine, sensors: Sensors | None, plan: WindowPlan) ->
         contextlib.closing(engine.run_times(plan.with_copies)) as runs,
         meter or contextlib.nullcontext(),
     ):
-        next(runs)
-        warm_at_s = time.perf_counter() + plan.warmup_s
-        while time.perf_counter() < warm_at_s:
-            next(runs)
-        if meter:
-            meter.restart()
-        window = _collect(runs, plan, meter)
+        began_s = started_s = time.perf_counter()
+        times_ms = next(runs)
+        if times_ms[0] < 1000 * max(_WARM_RUN_S, plan.warmup_s):
+            # The first chunk may have paid for lazy set-up, so the warm-up begins after it.
+            warm_at_s = time.perf_counter() + plan.warmup_s
+            while time.perf_counter() < warm_at_s:
+                next(runs)
+            if meter:
+                meter.restart()
+            started_s = time.perf_counter()
+            times_ms = next(runs)
+        window = _collect(runs, plan, meter, times_ms, started_s, began_s + plan.runs_limit_s)
     if meter is None:
         return window
     log = meter.log
     return replace(window, power=log.power(), conditions=meter.conditions, counts=log.counts)
 
 
-def _collect(runs: RunTimes, plan: WindowPlan, meter: Meter | None) -> Window:
+def _collect(
+    runs: RunTimes,
+    plan: WindowPlan,
+    meter: Meter | None,
+    first_chunk: list[float],
+    started_s: float,
+    limit_at_s: float,
+) -> Window:
     # The clock starts and stops as a chunk ends, so that exactly the counted runs lie between.
-    started_s = time.perf_counter()
     check_at_s = started_s + _CHECK_PERIOD_S
     times_ms: list[float] = []
     shifts = PhaseShifts()
-    while True:
-        times_ms += next(runs)
+    for chunk in itertools.chain([first_chunk], runs):
+        times_ms += chunk
+        run_s = times_ms[-1] / 1000
         if meter and plan.shifts_phase:
-            times_ms += shifts.pause_if_due(runs, times_ms[-1] / 1000, meter.log)
+            times_ms += shifts.pause_if_due(runs, run_s, meter.log)
         now_s = time.perf_counter()
-        if len(times_ms) < plan.required_runs or (meter and not meter.log.is_complete(now_s)):
+        required_runs = plan.required_runs if now_s + run_s <= limit_at_s else plan.fewest_runs
+        if len(times_ms) < required_runs or (meter and not meter.log.is_complete(now_s)):
             continue
         if now_s - started_s >= plan.max_time_s:
             break
@@ -115,4 +141,5 @@ def _collect(runs: RunTimes, plan: WindowPlan, meter: Meter | None) -> Window:
             if max(median - low, high - median) <= plan.median_precision * median:
                 break
             check_at_s = time.perf_counter() + _CHECK_PERIOD_S
-    return Window(times_ms, now_s - started_s, pauses=shifts.pauses)
+    is_cut_short = len(times_ms) < plan.required_runs
+    return Window(times_ms, now_s - started_s, pauses=shifts.pauses, is_cut_short=is_cut_short)
