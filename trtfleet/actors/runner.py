@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 
+from trtfleet.actors import confirm_limit
 from trtfleet.actors.builds import WaitingEngines, build_key
 from trtfleet.actors.inheritance import Evaluations
 from trtfleet.actors.parallel_builds import ParallelBuilds
@@ -162,18 +163,22 @@ class DeviceRunner:
                 trial.evaluate()
         for round_number in range(_CONFIRM_ROUNDS):
             for trial in reversed(trials) if round_number % 2 else trials:
+                plan = _confirm_plan(trial.request.measurement)
                 with trial.attempt():
-                    trial.measure(_confirm_plan(trial.request.measurement))
+                    trial.measure(confirm_limit.bounded(plan, trial.request, _CONFIRM_ROUNDS))
         for trial in trials:
             settings = trial.request.measurement
             plan = _search_plan(settings)
             with trial.attempt():
-                trial.measure_copies(replace(plan, with_copies=True, energy_window_s=None))
+                if confirm_limit.allows("copies", trial):
+                    trial.measure_copies(replace(plan, with_copies=True, energy_window_s=None))
                 if settings.soak_s:
                     trial.soak(replace(plan, max_time_s=settings.soak_s, median_precision=0.0))
                 trial.serve()
         for trial in trials:
-            trial.time_instances()
+            if confirm_limit.allows("instances", trial):
+                trial.time_instances()
+            trial.wants_layers = confirm_limit.allows("layers", trial)
 
     def _carry_out(
         self,

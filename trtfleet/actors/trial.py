@@ -63,6 +63,7 @@ class Trial:
         self.request, self.worker, self._on_stage = request, worker, on_stage
         self._device, self._runtime = device, runtime
         self.error: TrialError | None = None
+        self.wants_layers = True
         self._folder = Path(tempfile.mkdtemp(prefix="trtfleet-engine-"))
         self._windows: list[Window] = []
         self._soak_windows: list[Window] = []
@@ -146,6 +147,10 @@ class Trial:
         """Add a window to those from which latency and energy come."""
         self._windows.append(self._window("measuring", plan))
 
+    def run_s(self) -> float:
+        """How long a run took in the latest window."""
+        return statistics.median(self._windows[-1].times_ms) / 1000
+
     def measure_copies(self, plan: WindowPlan) -> None:
         if self._device.is_gpu and not self.request.measurement.include_copies:
             times_ms = self._window(None, plan).times_ms
@@ -177,7 +182,7 @@ class Trial:
 
     def profile_layers(self) -> None:
         """The measurement stands without a profile, so this step fails no trial."""
-        if not self.worker.is_running:
+        if not (self.wants_layers and self.worker.is_running):
             return
         self._on_stage("profiling")
         try:
