@@ -2,21 +2,24 @@
 
     python benchmarks/driver/cost_per_trial.py [--trials 5000] [--timed 300] [--from-the-start]
 
-The card answers at once, in this process, so the time from one trial to the next is all the
-driver's: proposing, storing the row, its layers and its engine, the front, and the study.
+The card answers from a formula, in this process. The driver proposes, keeps the front and the
+study, and stores each row, its layers, and its engine if that is on the front. `driver_working` is
+the time for which its thread could serve no other card, and `driver_cpu` that thread's CPU time.
 The last --timed trials are timed. Those before are random configurations that are written straight
 to the store, and resumed from; --from-the-start runs them too.
 """
 
 import argparse
+import json
 import os
 import random
-import statistics
 import tempfile
+import threading
 import time
 import uuid
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime, timezone
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -24,6 +27,9 @@ from replay import campaign_in, figures
 
 from testbed.scripted import ScriptedFleet
 from trtfleet import results, search
+from trtfleet.records.layers import Layer
+from trtfleet.records.trial import ENGINE_FILE
+from trtfleet.search.loop.time_use import TimeUse
 from trtfleet.search.preparing import prepare
 from trtfleet.search.space.configurations import device_space
 
@@ -44,40 +50,87 @@ def fill_store(campaign, out, station, count):
     )
 
 
+class TimedFleet(ScriptedFleet):
+    """Reads the clocks as each trial starts. Its engines and layers are of a real model's size."""
+
+    def __init__(self, patch, folder, arguments):
+        super().__init__(patch, folder)
+        self.clocks, self.working_s, self._arguments = [], 0.0, arguments
+        self._driver_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self.script = self._answer
+        layer = Layer("conv", precision="fp16", onnx_nodes=("first", "relu"), time_ms=0.01)
+        self._layers = tuple(replace(layer, name=f"conv{it}") for it in range(arguments.layers))
+        working = TimeUse.driver_working
+
+        @contextmanager
+        def timed(time_use):
+            began = time.perf_counter()
+            with working(time_use):
+                yield
+            self.working_s += time.perf_counter() - began
+
+        patch.setattr(TimeUse, "driver_working", timed)
+
+    def read_clocks(self):
+        return {
+            "wall": time.perf_counter(),
+            "driver_working": self.working_s,
+            "driver_cpu": time.clock_gettime(self._driver_clock),
+            "process_cpu": time.process_time(),
+        }
+
+    def run(self, slot, request, *upcoming):
+        result = super().run(slot, request, *upcoming)
+        os.truncate(result.engine / ENGINE_FILE, max(self._arguments.engine_mib << 20, 16))
+        return result
+
+    def _answer(self, call):
+        self.clocks.append(self.read_clocks())
+        call.columns.update(figures(call.config))
+        call.layers = self._layers
+        time.sleep(self._arguments.card_s)
+
+
+def between(first, last, trials=1):
+    return {f"{key}_ms": round(1000 * (last[key] - first[key]) / trials, 1) for key in first}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--trials", type=int, default=5000)
     parser.add_argument("--timed", type=int, default=300)
     parser.add_argument("--from-the-start", action="store_true")
+    parser.add_argument("--engine-mib", type=int, default=100)
+    parser.add_argument("--layers", type=int, default=100)
+    parser.add_argument("--card-s", type=float, default=0.0, help="how long a trial takes")
+    parser.add_argument("--out", type=Path, help="a JSON file for the results")
     arguments = parser.parse_args()
-    clocks = []
-
-    def answer(call):
-        call.columns.update(figures(call.config))
-        clocks.append((time.perf_counter(), time.process_time()))
 
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         folder, out = Path(name), Path(name) / "out"
         os.environ["TRTFLEET_CACHE"] = str(folder / "cache")
-        fleet = ScriptedFleet(patch, folder)
-        fleet.script = answer
+        fleet = TimedFleet(patch, folder, arguments)
         campaign = campaign_in(folder, arguments.trials)
         if not arguments.from_the_start:
             search.run(campaign_in(folder, 1), out)
             fill_store(campaign, out, fleet.stations[0], arguments.trials - arguments.timed - 2)
-        clocks.clear()
-        began = time.perf_counter()
+        fleet.clocks.clear()
+        began = fleet.read_clocks()
         rows = search.run(campaign, out)
     assert rows.config_id.nunique() == len(rows) == arguments.trials
-    timed = clocks[-arguments.timed - 1 :]
-    gaps_ms = [1000 * (later[0] - earlier[0]) for earlier, later in pairwise(timed)]
-    print(f"{len(rows):,} trials, none repeated; {len(results.pareto_front(rows))} on the front")
-    print(f"until the first trial: {clocks[0][0] - began:.1f} s")
-    print(
-        f"for each of the last {len(gaps_ms)}: mean {statistics.mean(gaps_ms):.0f} ms, "
-        f"median {statistics.median(gaps_ms):.0f} ms, longest {max(gaps_ms):.0f} ms, "
-        f"CPU {1000 * (timed[-1][1] - timed[0][1]) / len(gaps_ms):.0f} ms"
-    )
+    clocks, count = fleet.clocks, min(arguments.timed, len(fleet.clocks) - 1)
+    found = {
+        "settings": {key: it for key, it in vars(arguments).items() if key != "out"},
+        "rows_on_the_front": len(results.pareto_front(rows)),
+        "until_the_first_trial": between(began, clocks[0]),
+        "each_timed_trial": between(clocks[-count - 1], clocks[-1], count),
+    }
+    if arguments.from_the_start:
+        picks = min(campaign.search.recommended_trials, len(clocks) - 1)
+        found["each_recommended_trial"] = between(clocks[0], clocks[picks], picks)
+    print(text := json.dumps(found, indent=1))
+    if arguments.out:
+        arguments.out.write_text(text + "\n")
 
 
 if __name__ == "__main__":

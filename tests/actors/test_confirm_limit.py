@@ -32,9 +32,8 @@ class SimulatedWorker:
         if method == "batch_times_ms":
             engine = SimpleNamespace(launch=gpu.enqueue, is_done=lambda: not gpu.synchronize())
             return {it: server._round_ms([engine] * it, arguments[1]) for it in INSTANCE_COUNTS}
-        for _ in range(
-            {"layers": _PROFILED_RUNS, "open_server": max(INSTANCE_COUNTS)}.get(method, 0)
-        ):
+        runs = {"layers": _PROFILED_RUNS, "open_server": max(INSTANCE_COUNTS)}
+        for _ in range(runs.get(method, 0)):
             gpu.enqueue()
         gpu.synchronize()
         return []

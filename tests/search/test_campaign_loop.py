@@ -346,17 +346,18 @@ def test_each_run_says_where_its_time_went(fleet, sweep, out, caplog):
     assert caplog.text.count("T4 on host-0: ") == 2
 
 
-def test_ctrl_c_waits_until_a_finished_trial_is_stored(sweep, out, monkeypatch):
+def test_ctrl_c_waits_until_a_finished_trial_is_stored(fleet, sweep, out, monkeypatch):
     put_engine = results.ResultStore.put_engine
 
     def interrupted(*arguments):
+        monkeypatch.setattr(results.ResultStore, "put_engine", put_engine)
         signal.raise_signal(signal.SIGINT)
         put_engine(*arguments)
 
     monkeypatch.setattr(results.ResultStore, "put_engine", interrupted)
     with pytest.raises(KeyboardInterrupt):
         sweep(GRID)
-    assert len(results.load_results(out)) == 1
+    assert fleet.calls[0].config.config_id in set(results.load_results(out).config_id)
     states = [trial.state for trial in stored_studies(out)["T4"].trials]
     assert states[0] == TrialState.COMPLETE and TrialState.RUNNING not in states
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

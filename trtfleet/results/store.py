@@ -7,7 +7,7 @@ import logging
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields
 from datetime import datetime, timezone
@@ -69,6 +69,7 @@ class ResultStore:
         # Neither a rewritten graph nor a kept engine's record ever changes.
         self._graph_hashes: dict[Path, dict[str, str]] = {}
         self._graph_ids: dict[str, list[str]] = {}
+        self._staged_layers: dict[str, dict[str, Any]] = {}
         self._stored_schema()
 
     def __str__(self) -> str:
@@ -203,30 +204,49 @@ class ResultStore:
         regions: Mapping[str, str] | None = None,
     ) -> None:
         """Keep a trial's built layers, and the sensitivity and region of its quantized nodes."""
-        value = {
-            "layers": [asdict(layer) for layer in layers],
+        self.stage_layers(trial_id, layers, sensitivity, regions)()
+
+    def stage_layers(
+        self,
+        trial_id: str,
+        layers: Iterable[Layer],
+        sensitivity: Mapping[str, float],
+        regions: Mapping[str, str] | None = None,
+    ) -> Callable[[], None]:
+        """As `write_layers` for this store's readers. The result does the writing, when called."""
+        self._staged_layers[trial_id] = value = {
+            "layers": [vars(layer) for layer in layers],
             "sensitivity": {name: float(error) for name, error in sensitivity.items()},
             "regions": dict(regions or {}),
         }
-        self.write_json(_layers_file(trial_id), value)
+
+        def write() -> None:
+            try:
+                self.write_json(_layers_file(trial_id), value)
+            finally:
+                self._staged_layers.pop(trial_id, None)
+
+        return write
+
+    def _layers_record(self, trial_id: str) -> dict[str, Any]:
+        return self._staged_layers.get(trial_id) or self.read_json(_layers_file(trial_id)) or {}
 
     def read_layers(self, trial_id: str) -> list[Layer] | None:
         """A trial's built layers, or None where none were kept."""
-        stored = self.read_json(_layers_file(trial_id))
+        stored = self._layers_record(trial_id)
         if not (stored and stored["layers"]):
             return None
         known = {field.name for field in fields(Layer)}
-        for layer in stored["layers"]:
-            layer["onnx_nodes"] = tuple(layer["onnx_nodes"])
-        return [Layer(**{key: it[key] for key in it.keys() & known}) for it in stored["layers"]]
+        layers = (it | {"onnx_nodes": tuple(it["onnx_nodes"])} for it in stored["layers"])
+        return [Layer(**{key: it[key] for key in it.keys() & known}) for it in layers]
 
     def read_sensitivity(self, trial_id: str) -> dict[str, float]:
         """The output error from quantizing each ONNX node alone; empty where not measured."""
-        return dict((self.read_json(_layers_file(trial_id)) or {}).get("sensitivity", {}))
+        return dict(self._layers_record(trial_id).get("sensitivity", {}))
 
     def read_regions(self, trial_id: str) -> dict[str, str]:
         """The region of each quantized ONNX node; empty where none were kept."""
-        return dict((self.read_json(_layers_file(trial_id)) or {}).get("regions", {}))
+        return dict(self._layers_record(trial_id).get("regions", {}))
 
     def layer_trials(self) -> set[str]:
         """The trials for which `write_layers` was called."""

@@ -29,6 +29,7 @@ from trtfleet.results import ResultStore
 from trtfleet.search.folder import studies
 from trtfleet.search.folder.locks import Lease, lock_folder
 from trtfleet.search.folder.resuming import Resumption, model_notes
+from trtfleet.search.folder.write_queue import WriteQueue
 from trtfleet.search.space.configurations import DeviceSpace, Workloads
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class CampaignFolder:
     ) -> None:
         """Refuses a store whose rows are of other models or data. Nothing is written yet."""
         self.store = store
+        self.writes = WriteQueue()
         self._lease = lease
         self.notes = store.read_notes() or CampaignNotes()
         rows = measured_rows(campaign, store)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import sqlite3
 import warnings
@@ -22,6 +23,7 @@ from trtfleet.records.config import Config
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import InputError, TrtfleetError
 from trtfleet.records.files import hash_json
+from trtfleet.search.folder import study_tables
 from trtfleet.search.sampling.objectives import StudyObjectives
 from trtfleet.search.space.tree import Dimension, SpaceTree
 
@@ -116,7 +118,7 @@ class StoredStudy:
 
     def __init__(
         self,
-        storage: optuna.storages.BaseStorage,
+        storage: RDBStorage,
         name: str,
         device: Device,
         tree: SpaceTree,
@@ -127,7 +129,7 @@ class StoredStudy:
         self._name = name
         self._device = device
         self._tree = tree
-        self._objectives = objectives
+        self._objectives = copy.copy(objectives)  # The driver's thread goes on to change its own.
         self._distributions = {it.name: _distribution(it) for it in tree.dimensions if it}
         self._running: dict[str, tuple[int, Config, Device]] = {}
         self._study_id: int | None = None
@@ -144,16 +146,18 @@ class StoredStudy:
         self._running = {}
         with self._surviving_faults():
             self._study_id = self._open(told)
-            trials = self._storage.get_all_trials(self._study_id, deepcopy=False)
-            stored = {it.user_attrs.get("trial_id"): it for it in trials}
+            stored = {it.label: it for it in self._stored_trials(self._study_id)}
+            missing = []
             for config, row in measured:
                 trial = stored.get(row["trial_id"])
                 if trial is None or trial.state == TrialState.FAIL:
-                    self._storage.create_new_trial(self._study_id, self._finished(config, row))
+                    missing.append(self._finished(config, row))
                 elif trial.state == TrialState.RUNNING:
-                    self._finish(self._id_of(trial), row)
-            for trial in self._storage.get_all_trials(self._study_id, False, [TrialState.RUNNING]):
-                self._fail(self._id_of(trial), "The driver stopped during this trial.")
+                    self._finish(trial.id, row)
+            study_tables.add_trials(self._storage, self._study_id, missing)
+            for trial in self._stored_trials(self._study_id):
+                if trial.state == TrialState.RUNNING:
+                    self._fail(trial.id, "The driver stopped during this trial.")
         self._write_standing()
         for trial_id, (_, config, device) in running.items():
             self.start(trial_id, config, device)
@@ -164,15 +168,14 @@ class StoredStudy:
             with self._surviving_faults():
                 row: Row = {"trial_id": trial_id, **device.columns()}
                 trial = self._trial(config, row, TrialState.RUNNING)
-                stored_id = self._storage.create_new_trial(self._study_id, trial)
+                (stored_id,) = study_tables.add_trials(self._storage, self._study_id, [trial])
                 self._running[trial_id] = (stored_id, config, device)
 
-    def finish(self, config: Config, row: Row) -> None:
-        """Record a row's outcome. One that changes the objectives starts the study anew."""
+    def finish(self, config: Config, row: Row, objectives: StudyObjectives) -> None:
+        """Record a row's outcome. One that has changed the `objectives` starts the study anew."""
         self._measured.append((config, row))
-        names = self._objectives.names
-        self._objectives.note([row])
-        if names != self._objectives.names:
+        names, self._objectives = self._objectives.names, objectives
+        if names != objectives.names:
             self._follow()
             return
         running = self._running.pop(row["trial_id"], None)
@@ -181,7 +184,8 @@ class StoredStudy:
                 if running:
                     self._finish(running[0], row)
                 else:
-                    self._storage.create_new_trial(self._study_id, self._finished(config, row))
+                    trial = self._finished(config, row)
+                    study_tables.add_trials(self._storage, self._study_id, [trial])
 
     def note_standing(self, rows: Iterable[Row], picks: Iterable[Row]) -> None:
         """Record the confirmations among `rows`, and which configurations are now to be shipped."""
@@ -234,11 +238,11 @@ class StoredStudy:
             pass
         else:
             told = (TrialState.COMPLETE, TrialState.PRUNED)
-            trials = self._storage.get_all_trials(study_id, deepcopy=False, states=told)
+            trials = [it for it in self._stored_trials(study_id) if it.state in told]
             same = self._storage.get_study_user_attrs(study_id).get(_SIGNATURE) == signature
-            if same and all(trial.user_attrs.get("trial_id") in trial_ids for trial in trials):
+            if same and all(trial.label in trial_ids for trial in trials):
                 return study_id
-            self._storage.delete_study(study_id)
+            study_tables.delete_study(self._storage, study_id)
         study = optuna.create_study(
             storage=self._storage, study_name=self._name, directions=objectives.directions()
         )
@@ -249,9 +253,8 @@ class StoredStudy:
         study.set_user_attr(_SIGNATURE, signature)
         return self._storage.get_study_id_from_name(self._name)
 
-    def _id_of(self, trial: FrozenTrial) -> int:
-        assert self._study_id is not None
-        return self._storage.get_trial_id_from_study_id_trial_number(self._study_id, trial.number)
+    def _stored_trials(self, study_id: int) -> list[study_tables.StoredTrial]:
+        return study_tables.list_trials(self._storage, study_id, "trial_id")
 
     def _finish(self, stored_id: int, row: Row) -> None:
         for key, value in self._outcome(row).items():

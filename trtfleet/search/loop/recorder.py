@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 from trtfleet.quantize.layers import QUANTIZED
 from trtfleet.records.campaign import Campaign
@@ -14,23 +16,30 @@ from trtfleet.records.io_types import typed_inputs, typed_outputs
 from trtfleet.records.trial import TrialResult
 from trtfleet.results.locations import without_secrets
 from trtfleet.search.folder.campaign_folder import CampaignFolder
+from trtfleet.search.folder.queued_study import QueuedStudy
 from trtfleet.search.folder.resuming import provenance
-from trtfleet.search.folder.studies import StoredStudy
 from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.loop.trials import Assignment, Trial
 from trtfleet.search.loop.winners import Winners
 from trtfleet.search.space.placements import quantized_nodes
 from trtfleet.serving.goal import goal_of, serving_columns
 
+_Write = Callable[[], None]
+# What a layer profile adds to a row. A slow engine is not profiled again when it is confirmed.
+_PROFILE_COLUMNS = ("built_precisions", "sparse_layers")
+
 
 class Recorder:
-    """In that order, a driver that dies between two writes loses no measurement."""
+    """In that order, a driver that dies between two writes leaves no row without its engine.
+
+    It decides on the driver's thread, and leaves the writing to the folder's `WriteQueue`.
+    """
 
     def __init__(
         self,
         campaign: Campaign,
         folder: CampaignFolder,
-        study: StoredStudy,
+        study: QueuedStudy,
         winners: Winners,
         rewrites: Rewrites,
     ) -> None:
@@ -38,19 +47,16 @@ class Recorder:
         self._campaign, self._folder, self._study, self._winners = campaign, folder, study, winners
 
     def record(self, trials: Assignment, outcomes: Sequence[TrialResult]) -> list[Row]:
-        """Make outcomes durable, and return their rows. Those of one round land together."""
-        self._folder.check_still_ours()
-        rows = []
+        """Queue outcomes to be written, and return their rows. One round's land together."""
+        self._folder.writes.check()
+        rows, file_writes = [], []
         with machine_faults(*(it for trial in trials for it in trial.folders()), trust_ours=True):
             for trial, outcome in zip(trials, outcomes, strict=True):
                 if trial.purpose != "probe":
                     rows.append(self._row(trial, outcome))
                     self._winners.add(rows[-1])
-                    self._keep_files(trial, outcome, rows[-1])
-                if outcome.engine:
-                    shutil.rmtree(outcome.engine, ignore_errors=True)
-            if rows:
-                self._folder.store.extend(rows)
+                    file_writes += self._file_writes(trial, outcome, rows[-1])
+        self._folder.writes.add(partial(self._write, file_writes, outcomes, rows))
         if trials[0].purpose in ("search", "placement"):
             self._study.finish(trials[0].config, rows[0])
         self._study.note_standing(rows, self._winners.picks)
@@ -62,6 +68,22 @@ class Recorder:
         """Delete the engines that were kept only in case they won."""
         self._winners.review(final=True)
         self._delete_engines(final=True)
+
+    def wait(self) -> None:
+        """Until all that was recorded is in the store."""
+        self._folder.writes.wait()
+
+    def _write(
+        self, file_writes: Sequence[_Write], outcomes: Sequence[TrialResult], rows: Sequence[Row]
+    ) -> None:
+        self._folder.check_still_ours()
+        with machine_faults(trust_ours=True):
+            for write in file_writes:
+                write()
+            for engine in filter(None, (outcome.engine for outcome in outcomes)):
+                shutil.rmtree(engine, ignore_errors=True)
+            if rows:
+                self._folder.store.extend(rows)
 
     def _row(self, trial: Trial, outcome: TrialResult) -> Row:
         row: Row = {
@@ -78,6 +100,9 @@ class Recorder:
         if trial.has_graph() and trial.config.recipe.precision in QUANTIZED:
             regions = set(quantized_nodes(trial.rewritten()).values())
             row["quantized_regions"] = ",".join(sorted(regions))
+        if trial.kept_engine and row["status"] == "ok" and not outcome.layers:
+            first = self._winners.row_of(trial.kept_engine)
+            row |= cast(Row, {column: first.get(column) for column in _PROFILE_COLUMNS})
         if (serving := self._campaign.serving) and row["status"] == "ok":
             row |= serving_columns(row, goal_of(trial.workload, serving))
         if trial.first_error and row["status"] in ("build_failed", "unsupported"):
@@ -86,29 +111,33 @@ class Recorder:
         # The store would do so itself, but the log and the study show the error too.
         return {**row, "error": without_secrets(error)} if (error := row.get("error")) else row
 
-    def _keep_files(self, trial: Trial, outcome: TrialResult, row: Row) -> None:
+    def _file_writes(self, trial: Trial, outcome: TrialResult, row: Row) -> list[_Write]:
         if not trial.has_graph() or trial.purpose == "anchor":
-            return
-        store, graph = self._folder.store, trial.rewritten()
+            return []
+        store, graph, writes = self._folder.store, trial.rewritten(), []
         if outcome.layers or graph.sensitivity:
-            store.write_layers(
-                trial.trial_id, outcome.layers, graph.sensitivity, quantized_nodes(graph)
-            )
+            layers = outcome.layers, graph.sensitivity, quantized_nodes(graph)
+            writes.append(store.stage_layers(trial.trial_id, *layers))
         is_new = trial.purpose != "screen" and not trial.kept_engine
         # A rebuilt contender's rank is open until all of its round is in.
         wanted = self._winners.wants_engine(row["config_id"]) or (
             trial.purpose == "confirm" and self._campaign.storage.keep_engines != "none"
         )
         if is_new and wanted and row["status"] == "ok":
-            workload, recipe = trial.workload, trial.config.recipe
-            inputs, outputs = typed_inputs(workload, recipe), typed_outputs(workload, recipe)
-            workload = replace(workload, inputs=inputs, outputs=outputs)
-            store.put_engine(trial.trial_id, outcome.engine, graph, workload)
-            check_cached(graph.folder)  # Or only a part of it may have been stored.
+            writes.append(partial(self._put_engine, trial, outcome))
             self._winners.engines[row["config_id"]] = trial.trial_id
+        return writes
+
+    def _put_engine(self, trial: Trial, outcome: TrialResult) -> None:
+        workload, recipe, graph = trial.workload, trial.config.recipe, trial.rewritten()
+        inputs, outputs = typed_inputs(workload, recipe), typed_outputs(workload, recipe)
+        workload = replace(workload, inputs=inputs, outputs=outputs)
+        with machine_faults(*trial.folders(), trust_ours=True):
+            self._folder.store.put_engine(trial.trial_id, outcome.engine, graph, workload)
+        check_cached(graph.folder)  # Or only a part of it may have been stored.
 
     def _delete_engines(self, final: bool) -> None:
         for config_id, trial_id in list(self._winners.engines.items()):
             if not self._winners.wants_engine(config_id, final):
-                self._folder.store.delete_engine(trial_id)
+                self._folder.writes.add(partial(self._folder.store.delete_engine, trial_id))
                 del self._winners.engines[config_id]

@@ -34,8 +34,8 @@ _RANKING_COLUMNS = (
 
 # Rows that agree in these and in their dimensions are sure to compete with one another.
 _KIN_COLUMNS = ("model", "data_hash", "accuracy_metric", *SCALE_COLUMNS, "calibrated")
-# Engines that later rows have beaten are kept until this share of the shortlist is new.
-_UNRANKED_SHARE = 0.1
+# An engine that only a row of other kin has beaten is kept until this much of the shortlist is new.
+_UNRANKED_SHARE, _FEWEST_UNRANKED = 0.1, 10
 
 
 class _Standing(NamedTuple):
@@ -80,6 +80,9 @@ class Winners:
             self.review()
         elif row["purpose"] == "search" and row["status"] == "ok":
             self._consider(row)
+
+    def row_of(self, trial_id: str) -> Row:
+        return next(row for row in reversed(self._rows) if row["trial_id"] == trial_id)
 
     def review(self, final: bool = False) -> None:
         """Make the shortlist anew from every row. The final one has no runners-up."""
@@ -146,10 +149,23 @@ class Winners:
             return
         self._shortlist.append(row)
         self._standings.append(new)
-        self._listed.add(row["config_id"])
         self._unranked += 1
-        if may_lead or self._unranked > _UNRANKED_SHARE * len(self._shortlist):
+        most_unranked = max(_UNRANKED_SHARE * len(self._shortlist), _FEWEST_UNRANKED)
+        if may_lead or self._unranked > most_unranked:
             self._shorten(self._shortlist, depth)
+        else:
+            self._strike_beaten(new)
+
+    def _strike_beaten(self, new: _Standing) -> None:
+        beaten = dominates(np.array(new.costs), np.array([it.costs for it in self._standings]))
+        staying = [
+            (row, old)
+            for row, old, is_beaten in zip(self._shortlist, self._standings, beaten, strict=True)
+            if not (is_beaten and old.kin == new.kin and new.meets_targets >= old.meets_targets)
+            or row["trial_id"] in self._ranked_ahead
+        ]
+        self._shortlist, self._standings = [it for it, _ in staying], [it for _, it in staying]
+        self._listed = {row["config_id"] for row in self._shortlist}
 
     def _standing(self, row: Row) -> _Standing:
         campaign = self._campaign
@@ -171,6 +187,7 @@ class Winners:
         self._standings = list(map(self._standing, self._shortlist))
         self._unranked = 0
         self._listed = {row["config_id"] for row in self._shortlist}
+        self._ranked_ahead = set(leading["trial_id"])
         self._leading = set(leading["config_id"]) if campaign.search.confirm else set()
         self.picks = [rows[place] for place in ranked.index[ranked["rank"] == 1]]
 

@@ -1,0 +1,115 @@
+"""Writes leave the driver's thread, and keep their order."""
+
+import math
+import threading
+from datetime import datetime
+
+import optuna
+import pytest
+from optuna.distributions import CategoricalDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
+
+from testbed.scripted import stored_studies
+from trtfleet import results
+from trtfleet.records.errors import TrtfleetError
+from trtfleet.search.folder import study_tables
+from trtfleet.search.folder.studies import open_sqlite
+
+GRID = "[space]\nprecision = 'fp32'\nbatch_size = [1, 2, 4, 8]\n[search]\nsampler = 'grid'\n"
+
+
+def test_cards_go_on_while_an_engine_is_stored_and_its_row_waits(fleet, sweep, out, monkeypatch):
+    put_engine, last_began, seen = results.ResultStore.put_engine, threading.Event(), []
+
+    def slow(*arguments):
+        if not seen:
+            seen.append(last_began.wait(60))
+            states = {trial.state for trial in stored_studies(out)["T4"].trials}
+            seen.append((len(results.open_store(out).read()), states))
+        put_engine(*arguments)
+
+    fleet.script = lambda _: len(fleet.calls) == 4 and last_began.set()
+    monkeypatch.setattr(results.ResultStore, "put_engine", slow)
+    rows = sweep(GRID + "confirm = 1")
+
+    assert seen == [True, (0, {TrialState.RUNNING})]
+    assert list(rows.purpose) == ["search"] * 4 + ["confirm"]
+    assert fleet.calls[-1].request.engine  # The very engine, and no new build.
+    assert {it.state for it in stored_studies(out)["T4"].trials} == {TrialState.COMPLETE}
+
+
+def test_after_a_failed_write_no_later_one_is_made(fleet, sweep, out, monkeypatch):
+    last_began = threading.Event()
+
+    def refuse(*_):
+        last_began.wait(60)
+        raise TrtfleetError("The bucket is gone.")
+
+    fleet.script = lambda _: len(fleet.calls) == 4 and last_began.set()
+    monkeypatch.setattr(results.ResultStore, "put_engine", refuse)
+    with pytest.raises(TrtfleetError, match="The bucket is gone"):
+        sweep(GRID)
+
+    assert results.open_store(out).read().empty
+    assert {it.state for it in stored_studies(out)["T4"].trials} == {TrialState.FAIL}
+
+
+def test_a_winner_that_is_not_profiled_again_keeps_what_its_profile_showed(fleet, sweep):
+    def script(call):
+        if call.confirming:
+            call.layers = ()
+        else:
+            call.columns["built_precisions"] = '{"fp32": 1.0}'
+
+    fleet.script = script
+    assert list(sweep(GRID + "confirm = 1").built_precisions) == ['{"fp32": 1.0}'] * 5
+
+
+def test_trials_stored_at_once_are_those_that_optuna_would_store(tmp_path):
+    spaces = {
+        "size": IntDistribution(1, 64, log=True),
+        "kind": CategoricalDistribution([None, "é"]),
+    }
+    trials = [
+        create_trial(
+            state=state,
+            values=values,
+            params={"size": 8, "kind": kind},
+            distributions=spaces,
+            user_attrs={"trial_id": state.name, "host": None},
+            system_attrs={"constraints": [-0.5, 1.0]} if values else {},
+        )
+        for state, values, kind in [
+            (TrialState.COMPLETE, [1.5, -math.inf], "é"),
+            (TrialState.PRUNED, None, None),
+            (TrialState.RUNNING, None, "é"),
+        ]
+    ]
+    trials[0].datetime_start = datetime(2020, 7, 1, 12)
+    storage = open_sqlite(tmp_path / "studies.db")
+    theirs, ours = (storage.create_new_study([optuna.study.StudyDirection(1)] * 2) for _ in "ab")
+
+    def stored(study_id):
+        return [vars(it) | {"_trial_id": 0} for it in storage.get_all_trials(study_id)]
+
+    for trial in trials:
+        storage.create_new_trial(theirs, trial)
+    ids = [
+        it
+        for part in (trials[:1], trials[1:])
+        for it in study_tables.add_trials(storage, ours, part)
+    ]
+
+    assert stored(ours) == stored(theirs)
+    listed = [(id_, it.state, it.state.name) for id_, it in zip(ids, trials, strict=True)]
+    assert study_tables.list_trials(storage, ours, "trial_id") == listed
+    study_tables.delete_study(storage, ours)
+    assert (
+        len(stored(theirs))
+        == storage.engine.connect()
+        .exec_driver_sql("SELECT count(DISTINCT trial_id) FROM trial_params")
+        .scalar()
+        == 3
+    )
+    with pytest.raises(KeyError):
+        study_tables.add_trials(storage, ours, trials)
