@@ -18,6 +18,7 @@ from trtfleet.records.kernels import graphs_of
 from trtfleet.records.runtimes import DeviceInfo
 from trtfleet.records.trial import TrialResult, planned_columns
 from trtfleet.search.folder.campaign_folder import CampaignFolder
+from trtfleet.search.folder.queued_study import QueuedStudy
 from trtfleet.search.folder.resuming import config_of, provenance
 from trtfleet.search.folder.studies import StoredStudy
 from trtfleet.search.loop.cards import LOST, AnchorTimes, CardHealth, choose_anchors
@@ -61,7 +62,7 @@ class DeviceSearch:
         device_info: DeviceInfo,
         space: DeviceSpace,
         folder: CampaignFolder,
-        studies: optuna.storages.BaseStorage,
+        studies: optuna.storages.RDBStorage,
         rewrites: Rewrites,
     ) -> None:
         self._campaign, self._workloads, self._rewrites = campaign, workloads, rewrites
@@ -92,7 +93,8 @@ class DeviceSearch:
         self._winners = Winners(campaign, rows, folder.store.engine_trials(), has_outdated_rows)
         name, measured = folder.study_name(device.device_type), self._proposals.measured
         firsts = [(config_of(it), it) for it in rows if it["purpose"] in ("search", "placement")]
-        self.study = StoredStudy(studies, name, device, self._tree, objectives, firsts)
+        stored = StoredStudy(studies, name, device, self._tree, objectives, firsts)
+        self.study = QueuedStudy(stored, objectives, folder.writes)
         self.study.note_standing(rows, self._winners.picks)
         self._recorder = Recorder(campaign, folder, self.study, self._winners, rewrites)
         self._queue = TrialQueue()
@@ -376,6 +378,7 @@ class DeviceSearch:
                 self._add(self._new_trial(config, "placement"))
 
     def _plan_confirmation(self) -> None:
+        self._recorder.wait()  # The cards fetch the winners' engines from the store.
         for rows in self._winners.to_confirm():
             trials = [self._new_trial(config_of(row), "confirm") for row in rows]
             for trial, row in zip(trials, rows, strict=True):

@@ -57,7 +57,7 @@ class Scheduler:
         workloads: Workloads,
         fleet: Fleet,
         folder: CampaignFolder,
-        studies: optuna.storages.BaseStorage,
+        studies: optuna.storages.RDBStorage,
         time_use: TimeUse,
         watch: Watcher | None = None,
     ) -> None:
@@ -79,7 +79,7 @@ class Scheduler:
 
     def run(self) -> None:
         # A thread that is left behind at Ctrl-C would not clear up after itself.
-        with temporary_folder() as self._scratch:
+        with temporary_folder() as self._scratch, self._folder.writes:
             try:
                 self._loop()
             except (KeyboardInterrupt, MachineError):
@@ -119,6 +119,7 @@ class Scheduler:
     def _step(self) -> bool:
         """Plan and start what can be started. Say whether there is anything left to wait for."""
         self._find_slots()
+        self._folder.writes.check()
         has_peers = sum(map(len, self._seen_cards.values())) > 1
         for device_type, slots in self._slots.items():
             search = self._searches[device_type]
