@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import MISSING, asdict, dataclass, field, fields, replace
+from dataclasses import MISSING, dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from trtfleet.records.batching import Profile
@@ -124,8 +124,8 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """A flat JSON object. Unset options are left out, so that new ones keep old ids."""
-        flat = asdict(self)
-        flat.update(flat.pop("recipe"), dims=dict(self.dims))
+        flat = dict(vars(self))
+        flat.update(vars(flat.pop("recipe")), dims=dict(self.dims))
         flat.update({key: list(flat[key]) for key in _LISTED + _SIZES})
         return {key: value for key, value in flat.items() if value not in (None, {}, [])}
 
