@@ -42,6 +42,8 @@ def plain(value: Any) -> Any:
 def _storable(name: str, value: Any) -> Any:
     if name not in COLUMNS:
         raise ValueError(f"{name!r} is not a result column.{did_you_mean(name, COLUMNS)}")
+    if value is None or type(value) in (int, bool):  # Most cells, which need no closer look.
+        return value
     value = plain(value)
     if isinstance(value, str):
         if COLUMNS[name].kind == "time":

@@ -166,7 +166,8 @@ def _costs(figures: Mapping[str, Array], objectives: Sequence[str]) -> Array:
 
 def _dominated(costs: Array, samples: Array) -> Array:
     """Whether each of `costs` is at least as good as each of `samples` in every objective."""
-    return no_worse(costs[..., None, :], samples)
+    # Objectives are compared one at a time, several times as fast where each lies in one piece.
+    return no_worse(costs[..., None, :], np.asfortranarray(samples))
 
 
 def _grow_front(
@@ -190,11 +191,12 @@ def _grow_front(
     promise[chosen] = _VOLUME_SAMPLES
     contenders = np.argsort(-promise, kind="stable")[: max(_MOST_CONTENDERS, count)]
     samples = samples[_dominated(hopes[contenders], samples).any(0)][:_MOST_VOLUME_SAMPLES_KEPT]
-    covers = _dominated(outcomes[:, contenders], samples)  # By draw, contender and sample.
+    # By draw, contender and sample; a draw at a time, which fits the processor's cache.
+    covers = np.array([np.packbits(_dominated(it[contenders], samples), -1) for it in outcomes])
     taken = [int(np.flatnonzero(contenders == position)[0]) for position in chosen]
     while len(taken) < count:
-        is_open = ~covers[:, taken].any(1, keepdims=True)
-        gains = (covers & is_open).sum((0, 2))
+        is_open = ~np.bitwise_or.reduce(covers[:, taken], 1, keepdims=True)
+        gains = np.bitwise_count(covers & is_open).sum((0, 2))
         if not gains.any():
             break
         taken.append(int(gains.argmax()))

@@ -112,8 +112,9 @@ def measuring_notes(settings: Cells, models: Mapping[str, Cells]) -> dict[str, A
 
 def kernel_names(rows: pd.DataFrame) -> list[str]:
     """For each row, the name under which the kernels of its model are stored."""
-    keys = list(zip(texts(rows, "model_hash"), texts(rows, "config"), strict=True))
-    names = {key: stored_name(key[0], json.loads(read_config(key[1])[1])) for key in set(keys)}
+    dims = (read_config(config)[1] for config in texts(rows, "config"))
+    keys = list(zip(texts(rows, "model_hash"), dims, strict=True))
+    names = {key: stored_name(key[0], json.loads(key[1])) for key in set(keys)}
     return [names[key] for key in keys]
 
 
