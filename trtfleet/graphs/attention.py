@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise, zip_longest
@@ -13,6 +13,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from trtfleet.graphs.graph import RESHAPING_OPS, Graph, attribute, is_op
 from trtfleet.graphs.known_values import Known, ValueBounds, infer_known
+from trtfleet.graphs.links import Links
 
 _SCORE_OPS = ("Add", "Cast", "Div", "Flatten", "Identity", "Mul", "Where")
 _PROBABILITY_OPS = ("Cast", "Dropout", "Identity", "IsNaN", "Reshape", "Where")
@@ -35,35 +36,45 @@ def clean_attention(graph: Graph, keep: Container[str] = ()) -> bool:
     A block with a node named in `keep` is left alone. The products and the softmax keep their
     names, and a tensor that keeps its name keeps its values.
     """
-    cleaner = _Cleaner(graph)
-    blocks = [
-        block
-        for block in cleaner.find_blocks()
-        if not any(node.name in keep for node in cleaner.nodes_of(block))
-    ]
-    changed = False
-    for block in blocks:
-        changed |= cleaner.clean(block)
+    with graph.linked() as links:
+        cleaner = _Cleaner(graph, links)
+        blocks = [
+            block
+            for block in cleaner.find_blocks()
+            if not any(node.name in keep for node in cleaner.nodes_of(block))
+        ]
+        changed = False
+        for block in blocks:
+            changed |= cleaner.clean(block)
+    if changed:
+        graph.cleanup()
     return changed
 
 
 class _Cleaner:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, links: Links) -> None:
+        self._graph, self._links = graph, links
         self._data = graph.data_tensors()
-        self._producers, self._consumers = graph.producers(), graph.consumers()
+        self._is_in_order = True
+
+    def _in_order(self) -> Graph:
+        """ONNX's inference needs that."""
+        if not self._is_in_order:
+            self._graph.cleanup()
+            self._is_in_order = True
+        return self._graph
 
     @cached_property
     def _known(self) -> Known:
-        return infer_known(self._graph)
+        return infer_known(self._in_order())
 
     @cached_property
     def _bounds(self) -> ValueBounds:
-        return ValueBounds(self._graph, self._known.values)
+        return ValueBounds(self._in_order(), self._known.values)
 
     @cached_property
     def _floats(self) -> set[str]:
-        return self._graph.float_tensors()
+        return self._in_order().float_tensors()
 
     def find_blocks(self) -> Iterator[_Block]:
         for softmax in (node for node in self._graph.nodes if is_op(node, "Softmax")):
@@ -75,7 +86,7 @@ class _Cleaner:
         return node is not None and is_op(node, "MatMul") and self._data.issuperset(node.input)
 
     def _path_from_scores(self, name: str, steps: int = _MAX_STEPS) -> list[NodeProto]:
-        node = self._producers.get(name)
+        node = self._links.producer(name)
         if node is None or self._is_product(node):
             return [node] if node else []
         if steps and is_op(node, *_SCORE_OPS):
@@ -88,7 +99,7 @@ class _Cleaner:
         path: dict[str, NodeProto] = {}
         frontier = [softmax]
         for _ in range(_MAX_STEPS):
-            readers = [reader for node in frontier for reader in self._consumers[node.output[0]]]
+            readers = [it for node in frontier for it in self._links.readers(node.output[0])]
             if product := next(filter(self._is_product, readers), None):
                 return [*path.values(), product]
             frontier = [node for node in readers if is_op(node, *_PROBABILITY_OPS)]
@@ -103,9 +114,9 @@ class _Cleaner:
         """The nodes that scale and reshape an operand for this product alone, the last first."""
         path: list[NodeProto] = []
         name = product.input[side]
-        while (node := self._producers.get(name)) and is_op(node, *_OPERAND_OPS):
+        while (node := self._links.producer(name)) and is_op(node, *_OPERAND_OPS):
             scaled = self._scaled(node)
-            is_shared = not sole_reader(self._graph, self._consumers, name)
+            is_shared = not sole_reader(self._graph, name)
             if is_shared or (is_op(node, "Div", "Mul") and not scaled):
                 break
             path.append(node)
@@ -134,27 +145,30 @@ class _Cleaner:
         )
         changed = False
         for step in steps:
+            nodes = self.nodes_of(block)
+            sources = [self._links.producer(name) for node in nodes for name in node.input]
             if step(block):
-                changed = True
-                self._graph.cleanup()
-                self._producers, self._consumers = self._graph.producers(), self._graph.consumers()
+                changed, self._is_in_order = True, False
+                for node in nodes:
+                    self._links.note(node)
+                self._links.remove_unread([*nodes, *sources], self._graph.output_names)
         return changed
 
     def _unflatten_softmax(self, block: _Block) -> bool:
         """Converting from opset 12 or older puts a Flatten and a Reshape around the softmax."""
         softmax, restore = block.softmax, block.after[0]
         flatten = self._source(softmax, "Softmax", "Flatten")
-        shape = self._producers.get(restore.input[1]) if is_op(restore, "Reshape") else None
+        shape = self._links.producer(restore.input[1]) if is_op(restore, "Reshape") else None
         if not (flatten and shape and is_op(shape, "Shape") and shape.input == flatten.input):
             return False
         last_axis = len(self._known.shapes.get(flatten.input[0], ())) - 1
         if shape.attribute or attribute(flatten, "axis", 1) not in (-1, last_axis):
             return False
-        is_shared = len(self._consumers[softmax.output[0]]) > 1
+        is_shared = len(list(self._links.readers(softmax.output[0]))) > 1
         is_shared |= softmax.output[0] in self._graph.output_names
         if is_shared or attribute(softmax, "axis", -1) not in (-1, 1):
             return False
-        self._graph.nodes.remove(restore)
+        self._graph.remove_node(restore)
         softmax.input[0], softmax.output[0] = flatten.input[0], restore.output[0]
         softmax.ClearField("attribute")
         softmax.attribute.append(helper.make_attribute("axis", -1))
@@ -181,7 +195,7 @@ class _Cleaner:
 
     def _source(self, node: NodeProto | None, op_type: str, source_type: str) -> NodeProto | None:
         """What makes the node's first input, if both are of these types."""
-        source = self._producers.get(node.input[0]) if node and is_op(node, op_type) else None
+        source = self._links.producer(node.input[0]) if node and is_op(node, op_type) else None
         return source if is_op(source, source_type) else None
 
     def _drop_idle_nodes(self, block: _Block) -> bool:
@@ -264,20 +278,21 @@ class _Cleaner:
         return True
 
 
-def sole_reader(
-    graph: Graph, consumers: Mapping[str, list[NodeProto]], name: str
-) -> NodeProto | None:
+def sole_reader(graph: Graph, name: str) -> NodeProto | None:
     """The node that reads a tensor's values, if that is their only use."""
-    readers = [node for node in consumers[name] if not is_op(node, "Shape")]
+    with graph.linked() as links:
+        readers = [node for node in links.readers(name) if not is_op(node, "Shape")]
     is_read_once = len(readers) == 1 and list(readers[0].input).count(name) == 1
     return readers[0] if is_read_once and name not in graph.output_names else None
 
 
 def redirect(graph: Graph, old: str, new: str) -> bool:
     """Have nodes read `new` in place of `old`, which stays only for an output or a body."""
-    readers = [node for node in graph.nodes if old in node.input]
-    for node in readers:
-        node.input[:] = [new if name == old else name for name in node.input]
+    with graph.linked() as links:
+        readers = [node for node in links.readers(old) if old in node.input]
+        for node in readers:
+            node.input[:] = [new if name == old else name for name in node.input]
+            links.note(node)
     return bool(readers)
 
 

@@ -15,6 +15,7 @@ from onnx import NodeProto
 from trtfleet.graphs.attention import redirect, rename_output, sole_reader
 from trtfleet.graphs.graph import Graph, attribute, is_op
 from trtfleet.graphs.known_values import Shape, infer_known
+from trtfleet.graphs.links import Links
 
 _HEADS_FIRST = [0, 2, 1, 3]  # From batch, token, head and feature.
 _TOKENS_LAST = [0, 2, 3, 1]
@@ -46,29 +47,27 @@ class _Block(NamedTuple):
 
 def move_biases(graph: Graph, keep: Container[str] = ()) -> bool:
     """For cleaned attention with three separate projections and no NaN guard."""
-    blocks = _find_blocks(graph)
+    with graph.linked():
+        blocks = _find_blocks(graph)
     if not blocks:
         return False
     shapes, changed = infer_known(graph).shapes, False
-    for block in [block for block in blocks if _has_usual_layout(block, shapes, graph.opset)]:
-        projections = (block.queries, block.keys, block.values, block.output)
-        linear = [node for it in projections for node in (it.product, it.add)]
-        if not any(node.name in keep for node in (*linear, *block.changing, block.softmax)):
-            _move(graph, block, int(shapes[block.queries.moves[0].output[0]][-1]))
-            changed = True
+    with graph.linked() as links:
+        for block in [block for block in blocks if _has_usual_layout(block, shapes, graph.opset)]:
+            projections = (block.queries, block.keys, block.values, block.output)
+            linear = [node for it in projections for node in (it.product, it.add)]
+            if not any(node.name in keep for node in (*linear, *block.changing, block.softmax)):
+                _move(graph, links, block, int(shapes[block.queries.moves[0].output[0]][-1]))
+                changed = True
     graph.cleanup()
     return changed
 
 
 def _find_blocks(graph: Graph) -> list[_Block]:
-    consumers = graph.consumers()
-
     def follow(node: NodeProto, *op_types: str) -> tuple[list[NodeProto], NodeProto | None]:
         """The run of `op_types` that alone reads the node, and what alone reads that."""
         run: list[NodeProto] = []
-        while (reader := sole_reader(graph, consumers, node.output[0])) and is_op(
-            reader, *op_types
-        ):
+        while (reader := sole_reader(graph, node.output[0])) and is_op(reader, *op_types):
             if is_op(reader, "Div", "Mul"):  # Only a scale keeps a row's shift the same throughout.
                 scale = graph.constant(reader, 1)
                 if scale is None or scale.size != 1:
@@ -147,7 +146,7 @@ def _order(transposes: Sequence[NodeProto]) -> list[int]:
     return order
 
 
-def _move(graph: Graph, block: _Block, head_size: int) -> None:
+def _move(graph: Graph, links: Links, block: _Block, head_size: int) -> None:
     for node in block.changing:
         rename_output(graph, node, "unbiased")
     queries, output, first = block.queries, block.output, block.scores[0]
@@ -158,5 +157,6 @@ def _move(graph: Graph, block: _Block, head_size: int) -> None:
     )
     bias = graph.add_weight(f"{first.name}_query_bias", query_bias.reshape(-1, 1, head_size))
     first.input[0] = graph.add_node("Add", [first.input[0], bias], f"{first.name}_queries")
+    links.note(first)
     passed = value_bias @ graph.weights[output.product.input[1]]
     graph.set_weight(output.add, output.place, output_bias + passed)

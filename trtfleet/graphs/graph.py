@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto, external_data_helper, helper, numpy_helper
 
+from trtfleet.graphs.links import Links
 from trtfleet.records.onnx_files import MAX_INLINE_BYTES, read_onnx, save, subgraphs
 from trtfleet.records.samples import Array
 
@@ -82,6 +85,8 @@ def downstream(graph: GraphProto, names: set[str], of_operators: Sequence[str] =
 
 class Graph:
     """`nodes` and `weights` are edited freely; `cleanup` restores order. Arrays never change."""
+
+    _links: Links | None = None
 
     def __init__(self, model: onnx.ModelProto, weights: dict[str, Array] | None = None) -> None:
         self.weights: dict[str, Array] = dict(weights or {})
@@ -159,17 +164,51 @@ class Graph:
         """Append a node and return its one output, which by default bears the node's name."""
         name = self.new_name(wanted)
         self.nodes.append(helper.make_node(op_type, inputs, [output or name], name, **attributes))
+        if self._links:
+            self._links.note(self.nodes[-1])
         return output or name
+
+    @contextmanager
+    def linked(self) -> Iterator[Links]:
+        """For edits of many layers, none of which then has to walk the whole graph.
+
+        The methods here keep the links true, and `Links` says what other edits must do. Nodes that
+        are removed stay in `nodes` until `cleanup`, or until the block ends.
+        """
+        if self._links:
+            yield self._links
+            return
+        self._links = Links(self.nodes, tensors_read)
+        try:
+            yield self._links
+        finally:
+            self._drop_removed()
+            self._links = None
+
+    def remove_node(self, node: NodeProto) -> None:
+        with self.linked() as links:
+            links.removed[id(node)] = node
+
+    def _drop_removed(self) -> None:
+        if self._links and self._links.removed:
+            self.nodes = [node for node in self.nodes if id(node) not in self._links.removed]
+
+    def sole_consumer(self, name: str) -> NodeProto | None:
+        """The one node that reads a tensor, if it is no graph output."""
+        with self.linked() as links:
+            readers = list(itertools.islice(links.readers(name), 2))
+        return readers[0] if len(readers) == 1 and name not in self.output_names else None
 
     def set_weight(self, node: NodeProto, index: int, values: Array) -> None:
         """Give one input of `node` new values, leaving other readers of the old ones alone."""
         node.input.extend([""] * (index + 1 - len(node.input)))
         name = node.input[index]
-        readers = sum(tensors_read(each).count(name) for each in self.nodes)
-        if name and readers == 1 and name not in self.output_names:
-            self.weights[name] = values
-        else:
-            node.input[index] = self.add_weight(name or f"{node.name}_bias", values)
+        with self.linked() as links:
+            if name and self.sole_consumer(name) and tensors_read(node).count(name) == 1:
+                self.weights[name] = values
+            else:
+                node.input[index] = self.add_weight(name or f"{node.name}_bias", values)
+                links.note(node)
 
     def constant(self, node: NodeProto, index: int) -> Array | None:
         return self.weights.get(node.input[index]) if index < len(node.input) else None
@@ -224,6 +263,7 @@ class Graph:
 
     def cleanup(self) -> None:
         """Put each node after those that it reads, and drop what no output needs."""
+        self._drop_removed()
         outputs = self.output_names
         live = self._toposort([node for node in self.nodes if outputs.intersection(node.output)])
         # Again from every live node, so that those which are in order stay where they are.

@@ -105,9 +105,10 @@ def fit_to_target(graph: Graph, target: GraphTarget, min_opset: int = 0) -> dict
     origins: dict[str, str] = {}
     while any(map(is_missing, all_nodes(graph.nodes))):  # A function may call another.
         types = tensor_types(graph)
-        for node in [node for node in graph.nodes if is_missing(node)]:
-            if is_op(node, "LayerNormalization") and not any(node.output[1:]):
-                origins |= dict.fromkeys(_decompose_layer_norm(graph, node), node.name)
+        with graph.linked():
+            for node in [node for node in graph.nodes if is_missing(node)]:
+                if is_op(node, "LayerNormalization") and not any(node.output[1:]):
+                    origins |= dict.fromkeys(_decompose_layer_norm(graph, node, types), node.name)
         bodies = [it for node in all_nodes(graph.nodes) for it in subgraphs(node)]
         for nodes in [*(body.node for body in reversed(bodies)), graph.nodes]:
             for index in reversed([i for i, node in enumerate(nodes) if is_missing(node)]):
@@ -216,15 +217,16 @@ def _builder(graph: Graph, node: NodeProto) -> Callable[..., str]:
     return add
 
 
-def _decompose_layer_norm(graph: Graph, node: NodeProto) -> list[str]:
+def _decompose_layer_norm(
+    graph: Graph, node: NodeProto, types: Mapping[str, TypeProto]
+) -> list[str]:
     """As torch writes it. ONNX's body subtracts two large squares, and loses the variance."""
-    graph.nodes.remove(node)
+    graph.remove_node(node)
     add, first = _builder(graph, node), len(graph.nodes)
     axis, gain = attribute(node, "axis", -1), graph.constant(node, 1)
     if axis >= 0:
-        kind = graph.types().get(node.input[0])
-        if kind and kind.rank:
-            axis -= kind.rank
+        if rank := len(types.get(node.input[0], TypeProto()).tensor_type.shape.dim):
+            axis -= rank
         else:
             axis = -1 if gain is None else -gain.ndim
     axes = list(range(axis, 0))

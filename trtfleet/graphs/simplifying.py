@@ -22,7 +22,8 @@ def simplify(graph: Graph) -> None:
     """The FP32 form that recipes start from. Nodes that remain, and their outputs, keep names."""
     widen_to_fp32(graph)
     fold_constants(graph)
-    _fold_into_convolutions(graph)
+    with graph.linked():
+        _fold_into_convolutions(graph)
     _means_to_global_pools(graph)
     _clamp_masks(graph)
     graph.cleanup()
@@ -172,7 +173,7 @@ def _fold_into_convolutions(graph: Graph) -> None:
             shift = shift if bias is None else shift + bias * gain
             graph.set_weight(node, 2, shift.astype(weight.dtype))
             node.output[0] = follower.output[0]
-            graph.nodes.remove(follower)
+            graph.remove_node(follower)
 
 
 def batch_norm_affine(

@@ -106,7 +106,7 @@ def why_tensorrt_refuses(graph: Graph) -> str | None:
     if not any(node.op_type in QDQ_OPS for node in graph.nodes):
         return None
     fold_constants(graph)
-    types = graph.types()
+    types, data = graph.types(), graph.data_tensors()
     for node in graph.nodes:
         if node.op_type not in QDQ_OPS:
             continue
@@ -119,7 +119,7 @@ def why_tensorrt_refuses(graph: Graph) -> str | None:
             return f"{node.name} works on {kind}, which TensorRT does not quantize to"
         if scale is not None and not (scale.astype(np.float32) > 0).all():
             return f"{node.name} has a scale that is not above zero"
-        is_activation = is_op(node, "QuantizeLinear") and node.input[0] in graph.data_tensors()
+        is_activation = is_op(node, "QuantizeLinear") and node.input[0] in data
         is_per_channel = scale is not None and scale.size > 1 and not attribute(node, "block_size")
         if is_activation and is_per_channel:
             return f"{node.name} scales an activation by channel, and TensorRT allows one scale"
@@ -146,9 +146,10 @@ def fit_graph_to_plan(
     inner = {name: it for body in all_bodies(graph) for name, it in find_layers(body).items()}
     require("layers", plan.layers, layers | inner)
     require("sparse_layers", plan.sparse_layers, layers)
-    for name in plan.sparse_layers:
-        if not prune_two_of_four(graph, layers[name]):
-            raise refuse("sparse_layers", f"names {name!r}, whose weights have no 2:4 form")
+    with graph.linked():
+        for name in plan.sparse_layers:
+            if not prune_two_of_four(graph, layers[name]):
+                raise refuse("sparse_layers", f"names {name!r}, whose weights have no 2:4 form")
     streams = find_streams(graph, layers)
     require("equalization", plan.equalization, streams)
     for name, factors in plan.equalization.items():

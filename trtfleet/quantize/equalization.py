@@ -57,7 +57,7 @@ class _Finder:
         if start in self._seen:
             return None
         tensors, inner, writers, readers = [start], {}, {}, {}
-        is_closed, weights = True, self._graph.weights
+        is_closed, weights, listed = True, self._graph.weights, {start}
         for tensor in tensors:
             source = self._producers.get(tensor)
             is_closed &= source is not None and tensor not in self._graph.output_names
@@ -67,7 +67,10 @@ class _Finder:
                     # Only a constant that is added is rescaled, not one behind a ReLU or a pool.
                     is_closed &= is_op(node, "Add", "Sub") or node.input[0] not in weights
                     sides = [*node.input[: 2 if is_op(node, "Add", "Sub") else 1], node.output[0]]
-                    tensors += [n for n in dict.fromkeys(sides) if n not in (*tensors, *weights)]
+                    tensors += [
+                        n for n in dict.fromkeys(sides) if n not in listed and n not in weights
+                    ]
+                    listed.update(sides)
                 elif node is source:
                     writers[node.name] = node
                 elif node.name in self._layers and list(node.input).count(tensor) == 1:
@@ -128,16 +131,17 @@ def equalize(
     graph: Graph, streams: Mapping[str, Stream], factors: Mapping[str, Sequence[float] | Array]
 ) -> None:
     """Divide each stream's channels by its factors. The graph's outputs do not change."""
-    for start, listed in factors.items():
-        factor = np.asarray(listed, np.float32)
-        for node, index, axis in streams[start].written_by:
-            values = np.moveaxis(graph.weights[node.input[index]], axis, -1)
-            graph.set_weight(node, index, np.moveaxis(values / factor, -1, axis))
-        for layer in streams[start].readers:
-            matrices = layer.as_matrices(graph.weights[layer.node.input[1]])
-            taps = matrices.shape[2] * layer.groups // len(factor)
-            spread = np.repeat(factor, taps).reshape(layer.groups, 1, -1)
-            graph.set_weight(layer.node, 1, layer.from_matrices(matrices * spread))
+    with graph.linked():
+        for start, listed in factors.items():
+            factor = np.asarray(listed, np.float32)
+            for node, index, axis in streams[start].written_by:
+                values = np.moveaxis(graph.weights[node.input[index]], axis, -1)
+                graph.set_weight(node, index, np.moveaxis(values / factor, -1, axis))
+            for layer in streams[start].readers:
+                matrices = layer.as_matrices(graph.weights[layer.node.input[1]])
+                taps = matrices.shape[2] * layer.groups // len(factor)
+                spread = np.repeat(factor, taps).reshape(layer.groups, 1, -1)
+                graph.set_weight(layer.node, 1, layer.from_matrices(matrices * spread))
     graph.cleanup()
 
 

@@ -84,13 +84,14 @@ class Planner:
             for name, region in self.regions.items()
             if region in recipe.float_regions and name not in self._ruled
         }
-        self._sparse_layers = [
-            name
-            for name, layer in self._layers.items()
-            if recipe.sparsity
-            and self._ruled.get(name) != "fp32"
-            and prune_two_of_four(graph, layer)
-        ]
+        with graph.linked():
+            self._sparse_layers = [
+                name
+                for name, layer in self._layers.items()
+                if recipe.sparsity
+                and self._ruled.get(name) != "fp32"
+                and prune_two_of_four(graph, layer)
+            ]
         self._key = [graph_key, self._samples.key(), self._sparse_layers]
         self._unequalized: Statistics | None = None
         self._equalization = self._equalize() if recipe.equalization and self._has_data else {}
@@ -142,6 +143,10 @@ class Planner:
             )
             apply_fits(self._graph, plan)
         return plan
+
+    @cached_property
+    def _probabilities(self) -> set[str]:
+        return {it.attention[1].input[0] for it in self._layers.values() if it.attention}
 
     @property
     def original_peaks(self) -> dict[str, float]:
@@ -317,10 +322,7 @@ class Planner:
         if self._given_scales is not None:
             return self._given_scales[tensor] * LARGEST_CODE["int8"]
         # Attention's few large probabilities are the ones that matter, so none is clipped.
-        is_probability = any(
-            layer.attention and layer.attention[1].input[0] == tensor
-            for layer in self._layers.values()
-        )
+        is_probability = tensor in self._probabilities
         calibrator = "max" if is_probability else self._recipe.calibrator or "max"
         return statistics.range_of(tensor, calibrator, self._settings.percentile)
 

@@ -177,8 +177,9 @@ def apply_plan(graph: Graph, plan: Plan, target: GraphTarget) -> tuple[dict[str,
         repeats = target.can.needs_fp8_channel_scales
         written = _with_fp8_channel_scales(plan, weighted) if repeats else plan
         writer = QdqWriter(scope, written, fp32_nodes, has_casts, for_cpu)
-        for layer in weighted:
-            writer.quantize_weights(layer)
+        with scope.linked():
+            for layer in weighted:
+                writer.quantize_weights(layer)
         for node in list(scope.nodes):
             for tensor in placement.reads.get(node.name, ()):
                 writer.quantize_input(node, tensor)

@@ -43,7 +43,8 @@ def reconstruct(graph: Graph, plan: Plan, samples: Samples, fits_biases: bool) -
     layers = {n: layer for n, layer in quantized_layers(graph, plan).items() if layer.has_weights}
     sources = {name: layer.node.input[0] for name, layer in layers.items()}
     reads = planned_placement(graph, plan).reads
-    results = _results(graph, layers, reads) if fits_biases else {}
+    with graph.linked():
+        results = _results(graph, layers, reads) if fits_biases else {}
     writer = QdqWriter(graph, plan, set(), has_casts=False, for_cpu=False)
     for node in list(graph.nodes):
         for tensor in reads.get(node.name, ()):
@@ -53,30 +54,32 @@ def reconstruct(graph: Graph, plan: Plan, samples: Samples, fits_biases: bool) -
     batches = list(samples.batches(_BATCH_SIZE))
     exact, rounded = Stepper(exact_graph, batches), Stepper(graph, batches)
     entries = dict(plan.layers)
-    for node in graph.nodes:
-        if layer := layers.get(node.name):
-            entry = entries[node.name]
-            if plan.weight_rounding == "learned" and not is_op(node, "ConvTranspose"):
-                inputs = rounded.values_of(node.input[0]), exact.values_of(sources[node.name])
-                entry = entries[node.name] = _with_rounding(graph, layer, entry, *inputs)
-            _round_weights(graph, layer, entry, plan.weight_rounding)
-        if node.output[0] in results:
-            layer, is_rectified = results[node.output[0]]
-            found, wanted = (it.values_of(node.output[0]) for it in (rounded, exact))
-            shift = _bias_shift(found, wanted, -1 if layer.is_linear else 1, is_rectified)
-            listed = [float(f"{value:.4g}") for value in shift]
-            entries[layer.name] = entries[layer.name].model_copy(update={"bias_shift": listed})
+    with graph.linked():
+        for node in graph.nodes:
+            if layer := layers.get(node.name):
+                entry = entries[node.name]
+                if plan.weight_rounding == "learned" and not is_op(node, "ConvTranspose"):
+                    inputs = rounded.values_of(node.input[0]), exact.values_of(sources[node.name])
+                    entry = entries[node.name] = _with_rounding(graph, layer, entry, *inputs)
+                _round_weights(graph, layer, entry, plan.weight_rounding)
+            if node.output[0] in results:
+                layer, is_rectified = results[node.output[0]]
+                found, wanted = (it.values_of(node.output[0]) for it in (rounded, exact))
+                shift = _bias_shift(found, wanted, -1 if layer.is_linear else 1, is_rectified)
+                listed = [float(f"{value:.4g}") for value in shift]
+                entries[layer.name] = entries[layer.name].model_copy(update={"bias_shift": listed})
     return plan.model_copy(update={"layers": entries})
 
 
 def apply_fits(graph: Graph, plan: Plan) -> None:
     """Put what `reconstruct` found into the weights, where any later rounding leaves it."""
-    for name, layer in quantized_layers(graph, plan).items():
-        entry = plan.layers[name]
-        if entry.rounded_up:
-            _round_weights(graph, layer, entry, plan.weight_rounding)
-        if entry.bias_shift:
-            shift_bias(graph, layer, np.array(entry.bias_shift, np.float32))
+    with graph.linked():
+        for name, layer in quantized_layers(graph, plan).items():
+            entry = plan.layers[name]
+            if entry.rounded_up:
+                _round_weights(graph, layer, entry, plan.weight_rounding)
+            if entry.bias_shift:
+                shift_bias(graph, layer, np.array(entry.bias_shift, np.float32))
 
 
 def _round_weights(graph: Graph, layer: MatrixLayer, entry: LayerPlan, rounding: str) -> None:

@@ -74,6 +74,14 @@ def smooth(
     graph: Graph, layers: Iterable[MatrixLayer], factors: Mapping[str, Sequence[float] | Array]
 ) -> None:
     """Apply each tensor's factors. In exact arithmetic the graph's outputs do not change."""
+    with graph.linked():
+        _apply_factors(graph, layers, factors)
+    graph.cleanup()
+
+
+def _apply_factors(
+    graph: Graph, layers: Iterable[MatrixLayer], factors: Mapping[str, Sequence[float] | Array]
+) -> None:
     producers, consumers = graph.producers(), graph.consumers()
     outputs = graph.output_names
     all_readers = linear_readers(layers)
@@ -97,7 +105,6 @@ def smooth(
             smoothed = graph.add_node("Mul", [tensor, reciprocal], f"{tensor}_smoothed")
             for layer in readers:
                 layer.node.input[0] = smoothed
-    graph.cleanup()
 
 
 def _rows(graph: Graph, layer: MatrixLayer) -> Array:

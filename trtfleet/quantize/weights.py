@@ -131,7 +131,7 @@ def shift_bias(graph: Graph, layer: MatrixLayer, shift: Array) -> bool:
     """Add to each of a layer's output channels. False where that would take a new node."""
     node, index = layer.node, 2
     if is_op(node, "MatMul"):  # Its bias is the Add that follows.
-        follower = graph.sole_consumers().get(node.output[0])
+        follower = graph.sole_consumer(node.output[0])
         if follower is None or not is_op(follower, "Add"):
             return False
         node, index = follower, int(follower.input[0] == node.output[0])
