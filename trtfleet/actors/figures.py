@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -11,17 +12,27 @@ from trtfleet.actors.worker.measuring import Window, median_interval
 from trtfleet.records.columns import Row
 
 
+def runs_to_support(percent: int) -> int:
+    """The fewest runs of which one can be expected past a percentile."""
+    return math.ceil(100 / (100 - percent))
+
+
 def speed_columns(windows: Sequence[Window], batch_size: int) -> Row:
     times_ms = [time_ms for window in windows for time_ms in window.times_ms]
     median, low, high = median_interval(times_ms)
-    # "higher" never reports a tail that is better than what was seen.
-    p90, p99 = np.percentile(times_ms, [90, 99], method="higher")
+
+    def percentile(percent: int) -> float | None:
+        if any(it.is_cut_short for it in windows) and len(times_ms) < runs_to_support(percent):
+            return None
+        # "higher" never reports a tail that is better than what was seen.
+        return float(np.percentile(times_ms, percent, method="higher"))
+
     return {
         "latency_ms": median,
         "latency_low_ms": low,
         "latency_high_ms": high,
-        "latency_p90_ms": float(p90),
-        "latency_p99_ms": float(p99),
+        "latency_p90_ms": percentile(90),
+        "latency_p99_ms": percentile(99),
         "throughput_per_s": batch_size * 1000 / median,
         "run_count": len(times_ms),
     }
@@ -33,9 +44,16 @@ def energy_columns(windows: Sequence[Window], batch_size: int) -> Row:
     if not metered:
         return {}
     energy_j = sum(power.mean_w * window.duration_s for window, power in metered)
-    samples = batch_size * sum(len(window.times_ms) for window, _ in metered)
+    samples = batch_size * sum(len(it.times_ms) + len(it.pauses) for it, _ in metered)
+    errors_j = [
+        power.error_share * power.mean_w * window.duration_s
+        for window, power in metered
+        if power.error_share is not None
+    ]
+    error_share = math.hypot(*errors_j) / energy_j if len(errors_j) == len(metered) else None
     return {
         "energy_mj_per_sample": 1000 * energy_j / samples,
+        "energy_error_share": error_share,
         "power_w": energy_j / sum(window.duration_s for window, _ in metered),
         "energy_method": ",".join(sorted({power.method for _, power in metered})),
         "energy_window_s": sum(power.window_s for _, power in metered),
