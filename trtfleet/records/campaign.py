@@ -1,4 +1,4 @@
-"""The campaign file. docs/campaign.md describes every key."""
+"""The campaign file. The manual's reference and `trtfleet schema` quote its descriptions."""
 
 from __future__ import annotations
 
@@ -40,12 +40,29 @@ def _refuse_repeats(names: Iterable[str], what: str) -> None:
 class Runtime(Space):
     """One `[[runtimes]]` entry. A key of `[space]` given here replaces it for this runtime."""
 
-    name: _Name
-    backend: str
-    python: _Name | None = None
-    cuda_binding: Literal["pycuda", "cuda-bindings"] | None = None
-    plugins: tuple[str, ...] = ()
-    models: tuple[str, ...] = ()  # Empty: all of them.
+    name: _Name = Field(description="The runtime's name in the rows. By default the backend's.")
+    backend: str = Field(
+        description="`tensorrt`, `tensorrt-rtx`, `onnxruntime`, or `torch` for a PyTorch baseline."
+    )
+    python: _Name | None = Field(
+        default=None,
+        description="The interpreter that runs it: a path on the nodes, or a name on their PATH. "
+        "It needs Python 3.10 or later, numpy, nvidia-ml-py and cuda-bindings. By "
+        "default trtfleet's own.",
+    )
+    cuda_binding: Literal["pycuda", "cuda-bindings"] | None = Field(
+        default=None,
+        description="The library for buffers and events. By default pycuda if it is installed. "
+        "CUDA graphs always need cuda-bindings.",
+    )
+    plugins: tuple[str, ...] = Field(
+        default=(), description="TensorRT plugin libraries, as paths on the nodes."
+    )
+    models: tuple[str, ...] = Field(
+        default=(),
+        description="The models that this runtime gets; by default all. `torch` gets only those "
+        "that have a PyTorch module.",
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -97,17 +114,66 @@ def _path_on_nodes(path: str, info: ValidationInfo) -> str:
 class SearchSettings(Settings):
     """The `[search]` table. Budgets are per device type."""
 
-    sampler: Sampler = "tpe"
-    trials: Size | None = None
-    minutes: float | None = Field(default=None, gt=0, strict=True)
-    objectives: tuple[ObjectiveName, ...] = Field(default=DEFAULT_OBJECTIVES, min_length=1)
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    anchors: int = Field(default=2, ge=0, strict=True)
-    confirm: int = Field(default=3, ge=0)
-    recommender: LocalPath | None = None
-    recommended_trials: int = Field(default=20, ge=0, strict=True)
-    # For each model. Unset, it is 5 on a GPU where accuracy has a target, and otherwise 0.
-    placement_minutes: float | None = Field(default=None, ge=0, strict=True)
+    sampler: Sampler = Field(
+        default="tpe",
+        description="How Optuna proposes configurations. `grid` covers every model, runtime and "
+        "recipe once before it repeats one at another batch size.",
+    )
+    trials: Size | None = Field(
+        default=None,
+        description="The most trials for each device type. By default 40, or no limit with "
+        "`minutes` or the grid. A smaller space ends sooner.",
+    )
+    minutes: float | None = Field(
+        default=None,
+        gt=0,
+        strict=True,
+        description="A time limit, counted over every run of the campaign. A trial that has begun "
+        "is finished.",
+    )
+    objectives: tuple[ObjectiveName, ...] = Field(
+        default=DEFAULT_OBJECTIVES,
+        min_length=1,
+        description="What the Pareto front trades off. Under `[serving]` the default is capacity, "
+        "accuracy and energy.",
+    )
+    seed: int = Field(
+        default=0,
+        ge=0,
+        lt=2**31,
+        description="The sampler's seed. On GPUs, the order in which results arrive steers it too.",
+    )
+    anchors: int = Field(
+        default=2,
+        ge=0,
+        strict=True,
+        description="How many plain configurations are measured first, and on every card, to find "
+        "a slow card.",
+    )
+    confirm: int = Field(
+        default=3,
+        ge=0,
+        description="How many leaders are measured again before a winner is named; 0 for none.",
+    )
+    recommender: LocalPath | None = Field(
+        default=None,
+        description="The folder of a trained recommender, which chooses the first trials. By "
+        "default the one that ships with trtfleet.",
+    )
+    recommended_trials: int = Field(
+        default=20,
+        ge=0,
+        strict=True,
+        description="How many trials the recommender chooses before the sampler takes over; 0 for "
+        "none.",
+    )
+    placement_minutes: float | None = Field(
+        default=None,
+        ge=0,
+        strict=True,
+        description="Each model's time for finding which regions to leave in float; 0 turns that "
+        "off. By default 5 on a GPU with an accuracy target, and otherwise 0.",
+    )
 
     @field_validator("objectives", mode="before")
     @classmethod
@@ -134,11 +200,31 @@ class SearchSettings(Settings):
 class HardwareSettings(Settings):
     """The `[hardware]` table."""
 
-    devices: tuple[_Name, ...] = ()  # Empty: every device in the cluster.
-    wait_s: float = Field(default=0.0, ge=0)
-    rejoin_s: float = Field(default=300.0, ge=0)
-    max_failures: int = Field(default=3, ge=1)
-    slow_card_ratio: float = Field(default=1.1, gt=1)
+    devices: tuple[_Name, ...] = Field(
+        default=(),
+        description='The device types to use, such as `["T4", "A100"]`. An absent one is an '
+        "error. By default every GPU, or the CPU if there is none.",
+    )
+    wait_s: float = Field(
+        default=0.0,
+        ge=0,
+        description="How long Ray's autoscaler may take to bring a type that is absent.",
+    )
+    rejoin_s: float = Field(
+        default=300.0, ge=0, description="How long to wait for a type that has lost its last card."
+    )
+    max_failures: int = Field(
+        default=3,
+        ge=1,
+        description="After this many faults in a row, a card runs a configuration that is known "
+        "to work, and is set aside if that fails too.",
+    )
+    slow_card_ratio: float = Field(
+        default=1.1,
+        gt=1,
+        description="A card whose latency is this many times its peers' on every anchor gets a "
+        "warning, and confirms no winner.",
+    )
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -149,9 +235,23 @@ class HardwareSettings(Settings):
 class StorageSettings(Settings):
     """The `[storage]` table. What it does not name lives in the campaign's folder."""
 
-    results: str | None = None
-    studies: SecretStr | None = None  # The URL may hold a password.
-    keep_engines: Literal["front", "all", "none"] = "front"
+    results: str | None = Field(
+        default=None,
+        description="`s3://bucket/prefix` for the rows, layers and engines. The bucket must "
+        "exist. By default the campaign's folder.",
+    )
+    studies: SecretStr | None = Field(
+        default=None,
+        description="`postgresql://user@host:5432/database` for Optuna's studies; it needs the "
+        "`postgres` extra. Give the password in PGPASSWORD or ~/.pgpass, since one in "
+        "the URL is never saved for `dashboard`. By default `studies.db` in the "
+        "campaign's folder.",
+    )
+    keep_engines: Literal["front", "all", "none"] = Field(
+        default="front",
+        description="Which engines are kept for `export`. `front` keeps the winners and those on "
+        "a Pareto front.",
+    )
 
     @field_validator("results", mode="before")
     @classmethod
@@ -181,18 +281,61 @@ class StorageSettings(Settings):
 class Campaign(Settings):
     """What to build and measure, on what hardware, and what counts as best."""
 
-    name: _Name
-    models: tuple[ModelSpec, ...] = Field(min_length=1)
-    serving: ServingSettings | None = None  # Before the tables whose defaults it changes.
-    space: Space = Field(default_factory=Space, validate_default=True)
-    search: SearchSettings = Field(default_factory=SearchSettings, validate_default=True)
-    targets: Targets = Field(default_factory=Targets, validate_default=True)
-    hardware: HardwareSettings = Field(default_factory=HardwareSettings)
-    runtimes: tuple[Runtime, ...] = ()
-    quantization: QuantizationSettings = Field(default_factory=QuantizationSettings)
-    measurement: MeasurementSettings = Field(default_factory=MeasurementSettings)
-    tolerances: Tolerances = Field(default_factory=Tolerances)
-    storage: StorageSettings = Field(default_factory=StorageSettings)
+    name: _Name = Field(
+        description="The campaign's name. By default the file's, without its suffix."
+    )
+    models: tuple[ModelSpec, ...] = Field(
+        min_length=1, description="The models to measure, each with its data."
+    )
+    # Before the tables whose defaults it changes.
+    serving: ServingSettings | None = Field(
+        default=None,
+        description="The traffic to carry. With this table, the best engine is the one that "
+        "carries the most requests within the limit.",
+    )
+    space: Space = Field(
+        default_factory=Space,
+        validate_default=True,
+        description="What varies between trials. Each key lists its choices, and a single choice "
+        "needs no brackets.",
+    )
+    search: SearchSettings = Field(
+        default_factory=SearchSettings,
+        validate_default=True,
+        description="The sampler, the budget and the objectives.",
+    )
+    targets: Targets = Field(
+        default_factory=Targets,
+        validate_default=True,
+        description="What an engine must meet, and how those that do are ranked. A row with no "
+        "figure for a limit does not meet it.",
+    )
+    hardware: HardwareSettings = Field(
+        default_factory=HardwareSettings,
+        description="Which devices to use, and when to give one up.",
+    )
+    runtimes: tuple[Runtime, ...] = Field(
+        default=(),
+        description="TensorRT versions and baselines. By default a GPU runs TensorRT, else "
+        "TensorRT-RTX, and a CPU runs ONNX Runtime. A key of `[space]` given here "
+        "replaces it for that runtime.",
+    )
+    quantization: QuantizationSettings = Field(
+        default_factory=QuantizationSettings,
+        description="Calibration, and your own rules, passes and plan.",
+    )
+    measurement: MeasurementSettings = Field(
+        default_factory=MeasurementSettings, description="How engines are timed and metered."
+    )
+    tolerances: Tolerances = Field(
+        default_factory=Tolerances,
+        description="How far outputs may lie from FP32's before a row is `wrong_output`. These "
+        "catch broken engines; to bound a loss of accuracy, use `[targets]`.",
+    )
+    storage: StorageSettings = Field(
+        default_factory=StorageSettings,
+        description="Where results are kept, if not in the campaign's folder.",
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -22,25 +22,25 @@ class Identity(TypedDict, total=False):
     purpose: Annotated[str, "`search`, `placement`, `anchor`, `screen` or `confirm`"]
     started_at: Annotated[datetime, "When the trial began, in UTC"]
     origin: Annotated[str, "`measured` or `imported`"]
-    model_hash: Annotated[Text, "Of the model before any rewrite"]
-    data_hash: Annotated[Text, "Of the evaluation samples, as preprocessed, and their labels"]
-    calibration_hash: Annotated[Text, "Of the calibration samples; null where none apply"]
-    metric_hash: Annotated[Text, "Of your own metric's source and what it imports"]
-    decoding_hash: Annotated[Text, "Of the output, class order, postprocess and reference"]
+    model_hash: Annotated[Text, "Hash of the model before any rewrite"]
+    data_hash: Annotated[Text, "Hash of the evaluation samples, as preprocessed, and their labels"]
+    calibration_hash: Annotated[Text, "Hash of the calibration samples; null where none apply"]
+    metric_hash: Annotated[Text, "Hash of your own metric's source and what it imports"]
+    decoding_hash: Annotated[Text, "Hash of the output, class order, postprocess and reference"]
     engine_hash: Annotated[Text, "SHA-256 of the engine that was timed"]
 
 
 class Configuration(TypedDict, total=False):
     model: Annotated[str, "The model's name"]
     runtime: Annotated[str, "The runtime's name in the campaign"]
-    precision: Annotated[str, "As asked for"]
-    calibrator: Annotated[Text, "Null where none applies"]
+    precision: Annotated[str, "The precision that was asked for"]
+    calibrator: Annotated[Text, "How activation ranges were chosen; null where none applies"]
     calibrated: Annotated[Bool, "False where scales were needed and there was no data"]
     sparsity: Annotated[Bool, "Whether weights were pruned to 2:4"]
     batch_size: Annotated[int, "Samples in one run"]
     input_shapes: Annotated[Text, "JSON: each input's shape"]
     config: Annotated[str, "JSON: the whole configuration"]
-    quantized_regions: Annotated[Text, "Comma-separated; empty where a plan or the model decides"]
+    quantized_regions: Annotated[Text, "Their names; empty where a plan or the model decides"]
     placed: Annotated[Bool, "Whether the placement search made this configuration"]
 
 
@@ -69,7 +69,7 @@ class Serving(TypedDict, total=False):
     profile_times: Annotated[Text, "JSON: each profile's time with copies, by busy instances"]
     serving_goal: Annotated[Text, "JSON: the limit and the lengths that the next columns are for"]
     rate_per_gpu_per_s: Annotated[Float, "The most requests a second within that limit"]
-    request_p99_ms: Annotated[Float, "At that rate; where there is none, the least that it gets"]
+    request_p99_ms: Annotated[Float, "A request's p99 at that rate; with no rate, its lowest p99"]
     max_batch_size: Annotated[Int, "The batcher's largest batch, for that rate"]
     instances: Annotated[Int, "Its instances, for each length"]
     queue_delay_ms: Annotated[Float, "How long it lets a request wait for others"]
@@ -93,8 +93,8 @@ class Quality(TypedDict, total=False):
 
 
 class Cost(TypedDict, total=False):
-    energy_mj_per_sample: Annotated[Float, "The whole board's, under sustained load"]
-    power_w: Annotated[Float, "Mean over the energy window"]
+    energy_mj_per_sample: Annotated[Float, "The whole board's energy, under sustained load"]
+    power_w: Annotated[Float, "Mean power over the energy window"]
     memory_mib: Annotated[Float, "Device memory for weights, activations and buffers"]
     engine_mib: Annotated[Float, "The serialized engine's size"]
     rewrite_s: Annotated[Float, "Making its graph on the driver, which trials may share"]
@@ -111,9 +111,9 @@ class Model(TypedDict, total=False):
 
 
 class Hardware(TypedDict, total=False):
-    device_type: Annotated[str, "Short and stable; stored in the path only"]
-    device_name: Annotated[Text, "As the driver gives it"]
-    device_uuid: Annotated[str, "The card"]
+    device_type: Annotated[str, "A short, stable name such as `T4`; stored in the path only"]
+    device_name: Annotated[Text, "The name that the driver gives"]
+    device_uuid: Annotated[str, "The card's unique id"]
     compute_capability: Annotated[Text, "Such as `8.9`; null for a CPU"]
     host: Annotated[str, "The machine"]
     device_memory_mib: Annotated[Float, "The card's memory"]
@@ -124,7 +124,7 @@ class Hardware(TypedDict, total=False):
     sm_clock_mhz: Annotated[Float, "Median under load"]
     memory_clock_mhz: Annotated[Float, "Median under load"]
     temperature_c: Annotated[Float, "Highest under load"]
-    throttle_reasons: Annotated[Text, "Comma-separated; empty where there were none"]
+    throttle_reasons: Annotated[Text, "Why the card lowered its clocks; empty where it did not"]
     gpu_shared: Annotated[Bool, "Whether another process was on the GPU"]
 
 
@@ -134,7 +134,7 @@ class Method(TypedDict, total=False):
     driver_version: Annotated[Text, "NVIDIA's driver"]
     cuda_version: Annotated[Text, "The newest CUDA that the driver serves"]
     cuda_binding: Annotated[Text, "`pycuda` or `cuda-bindings`"]
-    trtfleet_version: Annotated[Text, "Of the code that measured"]
+    trtfleet_version: Annotated[Text, "The release that measured it"]
     timer: Annotated[Text, "`cuda_events` or `wall_clock`"]
     cuda_graph: Annotated[Bool, "Whether runs replayed a CUDA graph"]
     transfer_mode: Annotated[Text, "`device`, or `copies` if `latency_ms` includes them"]

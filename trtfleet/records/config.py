@@ -53,26 +53,51 @@ def dimension(
 class Recipe:
     """Everything that decides what a graph computes, and so its accuracy."""
 
-    precision: str = dimension(Precision, ["fp32", "fp16", "int8"], "of the layers", unset=MISSING)
-    calibrator: str | None = dimension(Calibrator, ["mse"], "how activations get a range", _FULL)
+    precision: str = dimension(
+        Precision, ["fp32", "fp16", "int8"], "the layers' precision", unset=MISSING
+    )
+    calibrator: str | None = dimension(
+        Calibrator, ["mse"], "how each activation's range is chosen", _FULL
+    )
     sparsity: bool = dimension(
-        bool, [False], "prune weights to 2:4", ("fp16", "bf16", *_FULL), unset=False
+        bool, [False], "zero two of every four weights (2:4)", ("fp16", "bf16", *_FULL), unset=False
     )
     weight_granularity: str | None = dimension(
-        Literal["channel", "tensor"], ["channel"], "what shares a scale", (*_FULL, "int8_weights")
+        Literal["channel", "tensor"],
+        ["channel"],
+        "which weights share a scale",
+        (*_FULL, "int8_weights"),
     )
     weight_rounding: str | None = dimension(
-        Rounding, ["balanced"], "how weights meet their grid", ("int8", *_WEIGHTS)
+        Rounding,
+        ["balanced"],
+        "how weights are rounded; learned is AdaRound, and needs data",
+        ("int8", *_WEIGHTS),
     )
-    bias_correction: bool | None = dimension(bool, [True], "cancel each layer's mean error", _FULL)
+    bias_correction: bool | None = dimension(
+        bool, [True], "take the rounded weights' mean error out of the bias", _FULL
+    )
     smoothquant_alpha: float | None = dimension(
-        float, [0.0], "from 0 (off) to 1; try 0.5", _FULL, ge=0, le=1
+        float,
+        [0.0],
+        "SmoothQuant's strength, from 0 (off) to 1; try 0.5 on a transformer",
+        _FULL,
+        ge=0,
+        le=1,
     )
     int4_method: str | None = dimension(
-        Literal["rtn", "awq"], ["rtn"], "plain rounding, or AWQ", ("int4_weights",)
+        Literal["rtn", "awq"],
+        ["rtn"],
+        "round to nearest, or AWQ, which needs data",
+        ("int4_weights",),
     )
     keep_float_share: float | None = dimension(
-        float, [0.0], "spare this share of the most sensitive layers", _FULL + _WEIGHTS, ge=0, le=1
+        float,
+        [0.0],
+        "leave this share of the layers in float, the most sensitive first",
+        _FULL + _WEIGHTS,
+        ge=0,
+        le=1,
     )
     passes: tuple[str, ...] = ()  # The user's own `module:function` rewrites.
     settings_hash: str | None = None  # Of other settings that apply and are not at their default.
@@ -84,10 +109,12 @@ class Recipe:
         bool, [False], "fit biases to FP32's outputs on the samples", _FULL + _WEIGHTS
     )
     input_type: str | None = dimension(
-        Literal["fp32", "fp16", "uint8"], ["fp32"], "of float inputs; uint8 is for pictures"
+        Literal["fp32", "fp16", "uint8"],
+        ["fp32"],
+        "the type in which float inputs arrive; uint8 is for pictures",
     )
     output_type: str | None = dimension(
-        Literal["fp32", "fp16"], ["fp32"], "of float outputs", _REDUCED
+        Literal["fp32", "fp16"], ["fp32"], "the type in which float outputs leave", _REDUCED
     )
 
 

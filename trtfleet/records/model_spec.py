@@ -70,15 +70,45 @@ Side = Annotated[int, Field(gt=0, le=MAX_IMAGE_SIDE)]
 class DataSpec(Settings):
     """One data set. A plain string stands for `path`, or for `factory` if it has that form."""
 
-    path: ExistingPath | None = None
-    factory: str | None = None
-    arguments: dict[str, Any] = {}  # For the factory.
-    labels: ExistingPath | None = None  # A table, COCO JSON, a .npy, or a folder.
-    columns: tuple[str, ...] = Field(default=(), max_length=2)  # The image, or one or two texts.
-    label_column: str | None = None  # Or the key, among arrays.
-    first_label: int | None = Field(default=None, ge=-1000, le=1000)  # That of the model's class 0.
-    split: str | None = None
-    limit: Size | None = None  # Use a seeded sample of this many.
+    path: ExistingPath | None = Field(
+        default=None, description="The file or folder that holds the samples."
+    )
+    factory: str | None = Field(
+        default=None,
+        description="In place of `path`, a `module:function` that returns the samples.",
+    )
+    arguments: dict[str, Any] = Field(default={}, description="Keywords for the factory.")
+    labels: ExistingPath | None = Field(
+        default=None,
+        description="Labels that are kept apart: a table of file names and labels, a `.npy`, COCO "
+        "JSON, or a folder of YOLO files, masks or target pictures.",
+    )
+    columns: tuple[str, ...] = Field(
+        default=(),
+        max_length=2,
+        description="The column of the image, or of one or two texts, where the usual names do "
+        "not apply.",
+    )
+    label_column: str | None = Field(
+        default=None,
+        description="The column or array of the labels, where the usual names do not apply.",
+    )
+    first_label: int | None = Field(
+        default=None,
+        ge=-1000,
+        le=1000,
+        description="The label of the model's class 0, such as 1 where classes are counted from 1.",
+    )
+    split: str | None = Field(
+        default=None,
+        description="By default the first present of `calibration` and `train` calibrates, and "
+        "the first of `evaluation`, `validation`, `val`, `dev` and `test` is "
+        "evaluated.",
+    )
+    limit: Size | None = Field(
+        default=None,
+        description="Use a seeded sample of this many; from a factory, the first ones.",
+    )
 
     @model_validator(mode="after")
     def _one_origin(self) -> DataSpec:
@@ -101,22 +131,50 @@ Data = Annotated[DataSpec, BeforeValidator(_data_table)]
 class ImageSettings(Settings):
     """How a picture becomes a tensor. What is not set is the model's own."""
 
-    resize: Side | tuple[Side, Side] | None = None  # The shorter side, or height and width.
-    crop: Annotated[tuple[Side, Side], BeforeValidator(_twice_if_single)] | None = None
-    letterbox: bool | None = None
-    pad_value: int | None = Field(default=None, ge=0, le=255)
-    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = None
-    pixel_max: PositiveFloat | None = None  # What white is before `mean` and `std` apply.
-    mean: Annotated[tuple[float, ...], BeforeValidator(_listed)] | None = None
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed)] | None = None
-    channels: Literal["rgb", "bgr"] | None = None
+    resize: Side | tuple[Side, Side] | None = Field(
+        default=None,
+        description="The shorter side, or `[height, width]`. With no default from the model, it "
+        "just covers the crop.",
+    )
+    crop: Annotated[tuple[Side, Side], BeforeValidator(_twice_if_single)] | None = Field(
+        default=None,
+        description="The centre crop: a side, or `[height, width]`. With no default from the "
+        "model, the input's size.",
+    )
+    letterbox: bool | None = Field(
+        default=None, description="Fit the whole picture and pad it, as detectors do by default."
+    )
+    pad_value: int | None = Field(
+        default=None, ge=0, le=255, description="The grey of that padding; otherwise 114."
+    )
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = Field(
+        default=None, description="How pictures are resampled; otherwise `bilinear`."
+    )
+    pixel_max: PositiveFloat | None = Field(
+        default=None,
+        description="What white is before `mean` and `std` apply: often 255, and otherwise 1.",
+    )
+    mean: Annotated[tuple[float, ...], BeforeValidator(_listed)] | None = Field(
+        default=None, description="Subtracted from the pixels: one value, or one for each channel."
+    )
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed)] | None = Field(
+        default=None,
+        description="What they are then divided by: one value, or one for each channel.",
+    )
+    channels: Literal["rgb", "bgr"] | None = Field(
+        default=None, description="The order of the channels; otherwise `rgb`."
+    )
 
 
 class AudioSettings(Settings):
     """How a clip becomes a tensor. What is not set is the model's own."""
 
-    rate_hz: int | None = Field(default=None, ge=1000, le=384_000)
-    normalize: bool | None = None  # Each clip to a mean of 0 and a variance of 1.
+    rate_hz: int | None = Field(
+        default=None, ge=1000, le=384_000, description="The rate that clips are resampled to."
+    )
+    normalize: bool | None = Field(
+        default=None, description="Bring each clip to a mean of 0 and a variance of 1."
+    )
 
 
 class CampaignContext(NamedTuple):
@@ -130,9 +188,9 @@ class CampaignContext(NamedTuple):
 class ShapeRange(Settings):
     """The shapes of one input that an engine must accept, batch included."""
 
-    min: tuple[Size, ...]
-    opt: tuple[Size, ...]
-    max: tuple[Size, ...]
+    min: tuple[Size, ...] = Field(description="The smallest shape.")
+    opt: tuple[Size, ...] = Field(description="The usual shape.")
+    max: tuple[Size, ...] = Field(description="The largest shape.")
 
     @model_validator(mode="after")
     def _ordered(self) -> ShapeRange:
@@ -148,17 +206,51 @@ class ModelSource(Settings):
 
     # Where the user's modules are looked for. It is filled in, and left out of dumps.
     folder: Path = Field(default=Path(), exclude=True, repr=False)
-    source: str
-    name: str = Field(default="", max_length=200)
-    arguments: dict[str, Any] = {}  # For the function that makes a torch model.
-    checkpoint: ExistingPath | None = None
-    # For `module:factory`: each input's shape without the batch, and its type if not float32.
-    inputs: dict[str, tuple[Size | str, ...]] = {}
-    input_types: dict[str, Literal["float32", "int64", "int32", "uint8", "bool"]] = {}
-    dims: dict[str, Annotated[int, Field(ge=0)]] = {}  # Dynamic dimensions that are not swept.
-    images: ImageSettings = ImageSettings()
-    tokenizer: str | None = None
-    classes: tuple[str, ...] | None = None  # In the order of the scores; or a file, one a line.
+    source: str = Field(
+        description="An ONNX file; a name after `timm:`, `torchvision:`, `hf:` or `zoo:`; or a "
+        "`module:function` that makes a torch module."
+    )
+    name: str = Field(
+        default="",
+        max_length=200,
+        description="The model's name in the rows. By default the end of `source`.",
+    )
+    arguments: dict[str, Any] = Field(
+        default={}, description="Keywords for whatever makes a torch model: `{ num_classes = 5 }`."
+    )
+    checkpoint: ExistingPath | None = Field(
+        default=None,
+        description="Weights for a torch model: a state dict, a Lightning checkpoint or "
+        "safetensors. No pickled code is run, and a common prefix such as `module.` "
+        "is removed.",
+    )
+    inputs: dict[str, tuple[Size | str, ...]] = Field(
+        default={},
+        description="A factory's input shapes without the batch, where a name marks a dynamic "
+        'size: `{ ids = ["sequence"] }`. Not needed if it returns `(module, '
+        "example_inputs)`, has `example_input_array`, or is given arrays as data.",
+    )
+    input_types: dict[str, Literal["float32", "int64", "int32", "uint8", "bool"]] = Field(
+        default={},
+        description='The types of those inputs that are not float32: `{ ids = "int64" }`.',
+    )
+    dims: dict[str, Annotated[int, Field(ge=0)]] = Field(
+        default={},
+        description="Sizes of dynamic dimensions that are not swept: `{ sequence = 64 }`.",
+    )
+    images: ImageSettings = Field(
+        default=ImageSettings(),
+        description="How a picture becomes a tensor. What is not set is the model's own.",
+    )
+    tokenizer: str | None = Field(
+        default=None,
+        description="A hub name or a folder, for text or speech into a model that brings none.",
+    )
+    classes: tuple[str, ...] | None = Field(
+        default=None,
+        description="The class names in the order of the scores: a list, or a file with one on "
+        "each line.",
+    )
     classes_file: ExistingPath | None = None  # Where `classes` was given as a file.
 
     @model_validator(mode="before")
@@ -230,23 +322,79 @@ class ModelSource(Settings):
 
 
 class ModelSpec(ModelSource):
-    """One `[[models]]` entry; docs/models-and-data.md describes each key."""
+    """One `[[models]]` entry."""
 
-    calibration: Data | None = None
-    evaluation: Data | None = None
-    shapes: dict[str, ShapeRange] = {}
-    batch_axis: dict[str, Annotated[int, Field(ge=0)]] = {}  # By input, where the guess is wrong.
-    reference: ExistingPath | None = None  # An ONNX twin without plugin operators.
-    metric: str | None = None
-    output: str | None = None  # The one that the metric reads.
-    postprocess: str | None = None
-    coco_ids: Literal["contiguous", "as_is"] | None = None
-    task: str | None = None
-    metric_unit: str | None = Field(default=None, min_length=1, max_length=20)
-    metric_direction: Direction | None = None
-    prompts: dict[Literal["query", "passage", "default"], str] = {}  # Put before a text.
-    audio: AudioSettings = AudioSettings()
-    output_range: tuple[float, float] | None = None  # Black and white, in an output picture.
+    calibration: Data | None = Field(
+        default=None,
+        description="Samples from which INT8 and FP8 get their scales: a path, a "
+        "`module:function` or a table. By default, some are held out of `evaluation`.",
+    )
+    evaluation: Data | None = Field(
+        default=None,
+        description="Samples on which engines are checked and scored: a path, a `module:function` "
+        "or a table. With none, no accuracy is reported.",
+    )
+    shapes: dict[str, ShapeRange] = Field(
+        default={},
+        description="By input, the range of shapes that the engine must also accept, batch "
+        "included.",
+    )
+    batch_axis: dict[str, Annotated[int, Field(ge=0)]] = Field(
+        default={},
+        description="By input, the axis of the batch, where the guess is wrong: `{ state = 1 }`.",
+    )
+    reference: ExistingPath | None = Field(
+        default=None,
+        description="For a model with plugin operators, an equivalent ONNX file in standard ones. "
+        "With none, outputs are checked only for NaN and infinity.",
+    )
+    metric: str | None = Field(
+        default=None,
+        description="A task's metric, or your own `module:function`. By default the first that "
+        "the data allows.",
+    )
+    output: str | None = Field(default=None, description="The output that the metric reads.")
+    postprocess: str | None = Field(
+        default=None,
+        description="How a detector's outputs become boxes: `yolo`, `yolov5`, `detr`, `boxes` or "
+        "a `module:function`.",
+    )
+    coco_ids: Literal["contiguous", "as_is"] | None = Field(
+        default=None,
+        description="For a model with no class names, whether COCO's categories are numbered in "
+        "order or keep their ids. By default only `detr` keeps them.",
+    )
+    task: str | None = Field(
+        default=None,
+        description="What the outputs and labels mean. By default it is recognised from the model "
+        "and the data.",
+    )
+    metric_unit: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=20,
+        description="The unit of your own metric or of a regression, such as `mm`; `number` "
+        "stands for none.",
+    )
+    metric_direction: Direction | None = Field(
+        default=None,
+        description="Which way your own metric is better. By default it is a share from 0 to 1, "
+        "and higher is better.",
+    )
+    prompts: dict[Literal["query", "passage", "default"], str] = Field(
+        default={},
+        description='Put before each text of an embedding model: `{ default = "query: " }`. '
+        "`query` and `passage` are for a BEIR folder.",
+    )
+    audio: AudioSettings = Field(
+        default=AudioSettings(),
+        description="How a clip becomes a tensor. What is not set is the model's own.",
+    )
+    output_range: tuple[float, float] | None = Field(
+        default=None,
+        description="Black and white in an output picture, such as `[0, 255]`. By default as in "
+        "the input.",
+    )
     context: CampaignContext = Field(default=CampaignContext(), exclude=True, repr=False)
 
     @field_validator("task")

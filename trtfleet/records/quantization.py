@@ -18,9 +18,17 @@ LayerPrecision = Literal["fp32", "fp16", "bf16", "int8", "fp8", "int8_weights", 
 class Rule(Settings):
     """Sets the precision of the nodes that match. Where rules overlap, the last one wins."""
 
-    precision: LayerPrecision
-    op_type: str | None = None
-    name: str | None = None  # A node's name; `*` and `?` are wildcards.
+    precision: LayerPrecision = Field(
+        description="`fp32`, the recipe's float type or the recipe's own precision; also "
+        "`int8_weights` within `int4_weights`. Other recipes ignore the rule, as do "
+        "`fp32` and `tf32`."
+    )
+    op_type: str | None = Field(
+        default=None, description="Selects the nodes of this ONNX operator."
+    )
+    name: str | None = Field(
+        default=None, description="Selects nodes by name; `*` and `?` are wildcards."
+    )
 
     @model_validator(mode="after")
     def _selects_something(self) -> Rule:
@@ -30,21 +38,68 @@ class Rule(Settings):
 
 
 class QuantizationSettings(Settings):
-    """The `[quantization]` table; docs/quantization.md explains each key."""
+    """The `[quantization]` table."""
 
-    calibration_samples: int = Field(default=512, ge=1)
-    calibration_batch_size: int | None = Field(default=None, ge=1)
-    seed: int = Field(default=0, ge=0)
-    fresh_statistics: bool = False
-    percentile: float = Field(default=99.99, gt=50, le=100)
-    sensitivity_samples: int = Field(default=16, ge=1)
-    float_type: Literal["fp16", "fp32"] = "fp16"
-    int4_block_size: Literal[64, 128] = 128
-    rules: tuple[Rule, ...] = ()
-    passes: tuple[str, ...] = ()
-    passes_folder: LocalPath | None = Field(default=None, validate_default=True)
-    plan: LocalPath | None = None
-    clean_graph: bool | None = None
+    calibration_samples: int = Field(
+        default=512, ge=1, description="The most samples to calibrate on."
+    )
+    calibration_batch_size: int | None = Field(
+        default=None,
+        ge=1,
+        description="Samples in one calibration run. It changes only speed and memory, and by "
+        "default follows the memory.",
+    )
+    seed: int = Field(default=0, ge=0, description="Chooses the calibration samples.")
+    fresh_statistics: bool = Field(
+        default=False,
+        description="Ignore cached statistics, and collect them again once for this run.",
+    )
+    percentile: float = Field(
+        default=99.99,
+        gt=50,
+        le=100,
+        description="The percentile that the `percentile` calibrator keeps.",
+    )
+    sensitivity_samples: int = Field(
+        default=16,
+        ge=1,
+        description="The samples that rank layers for `keep_float_share`. Each is run once for "
+        "every layer.",
+    )
+    float_type: Literal["fp16", "fp32"] = Field(
+        default="fp16", description="The type of what a quantized graph leaves in float."
+    )
+    int4_block_size: Literal[64, 128] = Field(
+        default=128,
+        description="How many inputs share a scale in `int4_weights`. 64 also serves widths that "
+        "128 does not divide.",
+    )
+    rules: tuple[Rule, ...] = Field(
+        default=(),
+        description="Precisions for chosen nodes. Rules override trtfleet's own choices, the last "
+        "match wins, and one that matches nothing is an error.",
+    )
+    passes: tuple[str, ...] = Field(
+        default=(),
+        description="Your own `module:function` rewrites, run in order on a copy of the model "
+        "before every recipe. Each takes an `onnx.ModelProto`, and returns one or "
+        "edits it. It must keep the names and types of the inputs and outputs.",
+    )
+    passes_folder: LocalPath | None = Field(
+        default=None,
+        validate_default=True,
+        description="Where the passes' modules are. By default beside the campaign file.",
+    )
+    plan: LocalPath | None = Field(
+        default=None,
+        description="A saved plan, or a TensorRT calibration cache. It replaces the recipe of its "
+        "own precision; the other precisions are searched as usual.",
+    )
+    clean_graph: bool | None = Field(
+        default=None,
+        description="Whether to simplify attention and patch embeddings for TensorRT before any "
+        "precision but `fp32` and `tf32`. On by default.",
+    )
 
     _fresh_since: float | None = PrivateAttr(default=None)
     _cleans_by_default: bool = PrivateAttr(default=True)

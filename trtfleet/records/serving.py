@@ -16,10 +16,23 @@ _Positive = Annotated[float, Field(gt=0)]
 class Demand(Settings):
     """The traffic to carry, and what GPUs cost."""
 
-    rate_per_s: _Positive
-    max_p99_ms: _Positive  # Of a request, from its arrival to its answer.
-    headroom: float = 0.0
-    prices: dict[str, _Positive] = {}  # For an hour, by device type.
+    rate_per_s: _Positive = Field(
+        description="Requests a second, on average. A request is one sample."
+    )
+    max_p99_ms: _Positive = Field(
+        description="The limit on the 99th percentile of the time from a request's arrival to its "
+        "answer."
+    )
+    headroom: float = Field(
+        default=0.0,
+        description="The share of each GPU's rate to keep spare. With 0.2, a GPU is given 80% of "
+        "what it can carry.",
+    )
+    prices: dict[str, _Positive] = Field(
+        default={},
+        description="The cost of one GPU for an hour, by device type: `{ T4 = 0.35 }`. A month is "
+        "730 hours.",
+    )
 
     @field_validator("headroom")
     @classmethod
@@ -30,8 +43,16 @@ class Demand(Settings):
 
 
 class ServingSettings(Demand):
-    lengths: dict[Annotated[int, Field(gt=0)], _Positive] = {}  # Empty: as in the evaluation data.
-    buckets: Annotated[int, Field(ge=1, le=16, strict=True)] = 4  # The most.
+    lengths: dict[Annotated[int, Field(gt=0)], _Positive] = Field(
+        default={},
+        description="For text, each length's share of the requests: `{ 32 = 0.8, 128 = 0.2 }`. By "
+        "default as in the evaluation data.",
+    )
+    buckets: Annotated[int, Field(ge=1, le=16, strict=True)] = Field(
+        default=4,
+        description="The most lengths that texts are padded to. With 1, every text is padded to "
+        "the longest.",
+    )
 
     @field_validator("lengths", mode="before")
     @classmethod

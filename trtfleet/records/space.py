@@ -45,8 +45,15 @@ else:
 class Space(_OptionSpace):
     """The choices for each dimension. One choice needs no brackets."""
 
-    batch_size: _Sizes = (1, 8, 32)
-    dims: dict[str, _Sizes] = Field(default_factory=dict)
+    batch_size: _Sizes = Field(
+        default=(1, 8, 32),
+        description="Samples in one run. A model whose batch cannot change runs at its own. Under "
+        "`[serving]` the default is 1, 2, 4, 8, 16 and 32.",
+    )
+    dims: dict[str, _Sizes] = Field(
+        default_factory=dict,
+        description="Other dynamic dimensions to sweep, by name: `{ sequence = [64, 128] }`.",
+    )
 
     @field_validator(*RECIPE_DIMENSIONS, *RUNTIME_OPTIONS, "batch_size", mode="before")
     @classmethod

@@ -86,16 +86,43 @@ class Targets(Settings):
     """What an engine must meet, and how those that do are ranked. A null figure meets no limit."""
 
     # These three are in the metric's unit, so only `check` can judge their range.
-    max_accuracy_drop: float | None = Field(default=None, ge=0)
-    min_accuracy: float | None = None
-    max_error: float | None = None
-    max_latency_ms: float | None = Field(default=None, gt=0)
-    max_p99_ms: float | None = Field(default=None, gt=0)
-    min_throughput: float | None = Field(default=None, gt=0)
-    max_energy_mj: float | None = Field(default=None, gt=0)
-    max_memory_mib: float | None = Field(default=None, gt=0)
-    rank_by: ObjectiveName = "throughput"
-    max_request_p99_ms: float | None = Field(default=None, gt=0)  # From `[serving]`.
+    max_accuracy_drop: float | None = Field(
+        default=None,
+        ge=0,
+        description="The largest loss against FP32, in the metric's unit: 0.01 of top-1 is one "
+        "point, and 0.5 of PSNR is 0.5 dB.",
+    )
+    min_accuracy: float | None = Field(
+        default=None,
+        description="The lowest figure of a metric where higher is better, such as 0.75 for top-1.",
+    )
+    max_error: float | None = Field(
+        default=None,
+        description="The highest figure of a metric where lower is better, such as 0.08 for WER.",
+    )
+    max_latency_ms: float | None = Field(
+        default=None, gt=0, description="The highest median time of one batch."
+    )
+    max_p99_ms: float | None = Field(
+        default=None, gt=0, description="The highest 99th percentile of the time of one batch."
+    )
+    min_throughput: float | None = Field(
+        default=None, gt=0, description="The fewest samples a second."
+    )
+    max_energy_mj: float | None = Field(
+        default=None, gt=0, description="The most energy for one sample."
+    )
+    max_memory_mib: float | None = Field(default=None, gt=0, description="The most device memory.")
+    rank_by: ObjectiveName = Field(
+        default="throughput",
+        description="What decides among the engines that meet the limits. Under `[serving]` the "
+        "default is `capacity`.",
+    )
+    max_request_p99_ms: float | None = Field(
+        default=None,
+        gt=0,
+        description="The highest p99 of a request. Do not set it: it follows `serving.max_p99_ms`.",
+    )
 
     def for_one_batch(self) -> Targets:
         """For what knows nothing of queues."""

@@ -28,22 +28,83 @@ ENGINE_FILE = "engine.plan"
 class MeasurementSettings(Settings):
     """The `[measurement]` table; docs/measurement.md gives the method."""
 
-    warmup_s: float = Field(default=0.2, ge=0)
-    max_time_s: float = Field(default=3.0, gt=0)
-    min_runs: int = Field(default=50, ge=10)
-    median_precision: float = Field(default=0.01, gt=0, lt=1)
-    include_copies: bool = False
-    energy_window_s: float = Field(default=0.6, gt=0)
-    inherit_accuracy: bool = True
-    stop_hopeless_evaluations: bool = True
-    parallel_builds: int | None = Field(default=None, ge=1)
-    build_timeout_s: float = Field(default=1800.0, gt=0)
-    run_timeout_s: float = Field(default=1800.0, gt=0)
-    confirm_runs: int = Field(default=1000, ge=1000)
-    confirm_time_s: float = Field(default=3.0, gt=0)
-    soak_s: float = Field(default=0.0, ge=0)
-    profile_time_s: float = Field(default=0.1, gt=0)
-    load_test_s: float = Field(default=2.0, gt=0)
+    warmup_s: float = Field(
+        default=0.2, ge=0, description="How long an engine runs before it is timed."
+    )
+    max_time_s: float = Field(
+        default=3.0,
+        gt=0,
+        description="Timing stops after this long, even if the median is not yet precise.",
+    )
+    min_runs: int = Field(
+        default=50,
+        ge=10,
+        description="The fewest runs after which the median may count as precise.",
+    )
+    median_precision: float = Field(
+        default=0.01,
+        gt=0,
+        lt=1,
+        description="Timing stops when the median's 95% interval lies within this share of it.",
+    )
+    include_copies: bool = Field(
+        default=False, description="Count the copies between host and device in `latency_ms`."
+    )
+    energy_window_s: float = Field(
+        default=0.6,
+        gt=0,
+        description="How long energy is metered. Raise it where small differences in energy "
+        "decide.",
+    )
+    inherit_accuracy: bool = Field(
+        default=True,
+        description="Let an engine take its accuracy from an earlier one of the same recipe, if "
+        "their outputs are alike on 64 samples.",
+    )
+    stop_hopeless_evaluations: bool = Field(
+        default=True,
+        description="End an evaluation early once a sample of the set has surely missed the "
+        "accuracy target.",
+    )
+    parallel_builds: int | None = Field(
+        default=None,
+        ge=1,
+        description="How many TensorRT-RTX engines each card builds ahead at once; 1 turns that "
+        "off. By default it follows the cores and the memory.",
+    )
+    build_timeout_s: float = Field(
+        default=1800.0,
+        gt=0,
+        description="A build that takes longer is killed, and its row is `timeout`.",
+    )
+    run_timeout_s: float = Field(
+        default=1800.0,
+        gt=0,
+        description="The same limit for each later step, such as evaluating or timing.",
+    )
+    confirm_runs: int = Field(
+        default=1000, ge=1000, description="The runs for which a winner is timed again."
+    )
+    confirm_time_s: float = Field(
+        default=3.0, gt=0, description="The least time for which a winner is timed again."
+    )
+    soak_s: float = Field(
+        default=0.0,
+        ge=0,
+        description="Further continuous load for each winner. `soak_latency_ms` is the median of "
+        "its last tenth, and shows whether the card throttles.",
+    )
+    profile_time_s: float = Field(
+        default=0.1,
+        gt=0,
+        description="How long each optimisation profile is timed, for each number of instances.",
+    )
+    load_test_s: float = Field(
+        default=2.0,
+        gt=0,
+        description="The length of one load test under `[serving]`. At a low rate it lasts up to "
+        "ten times as long.",
+    )
 
 
 @dataclass(frozen=True)
