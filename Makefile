@@ -12,7 +12,7 @@ ifneq ($(filter-out 12 13,$(CUDA)),)
 $(error CUDA is '$(CUDA)'. Give 12 or 13, or nothing to leave TensorRT out)
 endif
 
-.PHONY: demo install test lint
+.PHONY: demo install test quick lint reference site
 
 demo: install
 	$(BIN)/trtfleet demo
@@ -23,11 +23,23 @@ install: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
-lint: $(VENV)/.installed-dev
+# The files that start no Ray and need no data or server.
+QUICK_TESTS := tests/graphs tests/importing tests/records
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(QUICK_TESTS) $(PYTEST_FLAGS)
+
+lint: $(VENV)/.installed-dev site
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/.installed
+	$(BIN)/python docs/tools/reference.py
+
+site: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
