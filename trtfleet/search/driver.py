@@ -131,14 +131,14 @@ def _load(
     place = folders.locate(campaign, out)
     store = ResultStore(place.results)
     defaults = defaults_of(store.read_notes())
-    calibrates = _calibrates(with_defaults(campaign, defaults))
+    calibrates = needs_calibration(with_defaults(campaign, defaults))
     # Once there are rows, holding samples out would change what their accuracy is of.
     if calibrates and not defaults["holds_out"]:
         defaults["holds_out"] = not folders.measured_rows(campaign, store)
     return with_defaults(campaign, defaults, calibrates), place, defaults
 
 
-def _calibrates(campaign: Campaign) -> bool:
+def needs_calibration(campaign: Campaign) -> bool:
     recipes = [recipe for space in campaign.spaces() for recipe in recipes_of(campaign, space)]
     return any(needs_data(it) or it.keep_float_share or it.passes for it in recipes)
 
