@@ -6,9 +6,9 @@ import argparse
 import logging
 from typing import TYPE_CHECKING, Any
 
+from trtfleet.cli.campaign_flags import add_data_option, add_space_options, overrides_from
 from trtfleet.cli.output import add_format_option, comma_separated, print_rows, with_interval
-from trtfleet.cli.run import add_space_options, overrides_from
-from trtfleet.cli.targets import add_dim_option, add_target_options, dims_from, targets_from
+from trtfleet.cli.targets import add_dim_option, add_target_options
 from trtfleet.records.errors import printable
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="an ONNX file, a name such as timm:resnet50, or a campaign",
     )
     add("--target", type=comma_separated, default=[], metavar="GPU[,GPU]", help="such as T4,L4")
+    add_data_option(add)
     add_space_options(add)
     add_dim_option(add, "the size of a dynamic dimension")
     add(
@@ -50,12 +51,10 @@ def execute(arguments: argparse.Namespace) -> int:
     from trtfleet.checking import check
     from trtfleet.records.campaign import load_campaign
 
-    overrides = overrides_from(arguments)
-    overrides["models"] |= {"dims": dims} if (dims := dims_from(arguments)) else {}
-    campaign = load_campaign(arguments.campaign, overrides)
-    targets = targets_from(arguments, campaign.targets)
+    campaign = load_campaign(arguments.campaign, overrides_from(arguments, arguments.campaign))
+    targets = campaign.targets
     rows = check(
-        campaign.model_copy(update={"targets": targets}),
+        campaign,
         arguments.target,
         runtime=arguments.runtime,
         results=arguments.results,

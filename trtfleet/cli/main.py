@@ -21,6 +21,7 @@ from trtfleet.records.interrupts import Terminated, interrupted_by_sigterm
 # Only the chosen command's module is imported, so that `--help` stays quick.
 COMMANDS = {
     "demo": ("demo", "train a small model and sweep it on this machine"),
+    "init": ("init", "inspect a model and its data, and write a campaign for them"),
     "check": ("check", "say whether a model builds on a GPU that you lack, and how fast it runs"),
     "run": ("run", "run or resume a campaign"),
     "submit": ("submit", "send a campaign to a Ray cluster as a job"),
@@ -39,11 +40,13 @@ COMMANDS = {
     "train": ("train", "train or fine-tune a model with Lightning"),
     "recommender": ("recommender", "train or evaluate a recommender"),
     "recommend": ("recommend", "say which configuration meets your targets"),
+    "schema": ("schema", "print the campaign file's JSON Schema, for your editor"),
+    "completion": ("completion", "print a script that completes commands in your shell"),
 }
 
 
-def build_parser(command: str | None = None) -> argparse.ArgumentParser:
-    """The parser of every command's name, and of `command`'s arguments."""
+def build_parser(*chosen: str | None) -> argparse.ArgumentParser:
+    """The parser of every command's name, and of the arguments of those `chosen`."""
     parser = argparse.ArgumentParser(
         prog="trtfleet",
         description="Find the TensorRT engine to ship on each kind of GPU that you own.",
@@ -53,7 +56,7 @@ def build_parser(command: str | None = None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary)
-        if name == command:
+        if name in chosen:
             module = importlib.import_module(f"trtfleet.cli.{module_name}")
             module.configure(subparser)
             subparser.set_defaults(execute=module.execute)

@@ -6,12 +6,11 @@ import argparse
 import logging
 import shlex
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from trtfleet.cli.output import add_format_option, comma_separated, print_rows
+from trtfleet.cli.campaign_flags import add_campaign_options, overrides_from, path
+from trtfleet.cli.output import add_format_option, print_rows
 from trtfleet.records.errors import printable
 
 if TYPE_CHECKING:
@@ -24,37 +23,41 @@ logger = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("campaign", metavar="CAMPAIGN.toml|MODEL.onnx")
+    add(
+        "campaign",
+        metavar="CAMPAIGN|MODEL",
+        help="a campaign's .toml file; or a model: an ONNX file, a name such as timm:resnet50, or "
+        "FILE.py:FUNCTION",
+    )
     add(
         "--out",
-        type=_path,
+        type=path,
         metavar="DIR",
-        help="default: runs/NAME; a campaign that is there is resumed",
+        help="where results go; a campaign that is there is resumed (default: runs/NAME)",
     )
-    add("--address", metavar="RAY", help="a Ray head, HOST:PORT; default: a private Ray")
-    add("--dry-run", action="store_true", help="check it, show devices and space, build nothing")
-    add("--retry-failed", action="store_true", help="measure again what failed in earlier runs")
+    add("--address", metavar="HOST:PORT", help="a Ray cluster's head (default: only this machine)")
+    add("--dry-run", action="store_true", help="check it and show the plan, but build nothing")
+    add("--retry-failed", action="store_true", help="run the trials again that failed earlier")
+    add("--verbose", action="store_true", help="print the builder's log as each engine is built")
     add_format_option(parser)
-    add = parser.add_argument_group("in place of the file's keys").add_argument
-    add_space_options(add)
-    add("--trials", type=int, metavar="N", help="for each device type")
-
-
-def add_space_options(add: Callable[..., object]) -> None:
-    add("--data", type=_path, metavar="PATH", help="every model's data, or module:function")
-    add("--precision", type=comma_separated, metavar="a,b")
-    add("--batch-size", type=_whole_numbers, metavar="a,b")
+    add_campaign_options(parser)
+    parser.epilog = "With a campaign file, a flag replaces the file's key of the same name."
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from trtfleet.records.campaign import load_campaign
 
-    campaign = load_campaign(arguments.campaign, overrides_from(arguments))
+    campaign = load_campaign(arguments.campaign, overrides_from(arguments, arguments.campaign))
     if arguments.dry_run:
         _print_plan(campaign, arguments)
         return 0
     return run_and_print(
-        campaign, arguments.out, arguments.address, arguments.format, arguments.retry_failed
+        campaign,
+        arguments.out,
+        arguments.address,
+        arguments.format,
+        arguments.retry_failed,
+        arguments.verbose,
     )
 
 
@@ -64,6 +67,7 @@ def run_and_print(
     address: str | None = None,
     format: str = "table",
     retry_failed: bool = False,
+    verbose: bool = False,
 ) -> int:
     """Run a campaign with its progress shown, print its front, and return the exit status."""
     from trtfleet import results, search
@@ -76,7 +80,9 @@ def run_and_print(
     place = search.locate(campaign, out)
     try:
         with live_display() as watch:
-            rows = run(campaign, out, address, watch=watch, retry_failed=retry_failed)
+            rows = run(
+                campaign, out, address, watch=watch, retry_failed=retry_failed, verbose=verbose
+            )
     except KeyboardInterrupt:
         logger.info("Stopped. Every finished trial is stored, and the same command resumes.")
         raise
@@ -176,44 +182,6 @@ def _print_plan(campaign: Campaign, arguments: argparse.Namespace) -> None:
             print(*(printable(f"  {reason}") for reason in plan.left_out), sep="\n")
     if minutes := campaign.search.minutes:
         logger.info("Each device type stops searching after %g minutes.", minutes)
-
-
-def overrides_from(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    tables = {
-        "models": {"evaluation": arguments.data and _data(arguments.data, arguments.campaign)},
-        "space": {"precision": arguments.precision, "batch_size": arguments.batch_size},
-        "search": {"trials": getattr(arguments, "trials", None)},
-    }
-    return {
-        name: {key: value for key, value in table.items() if value is not None}
-        for name, table in tables.items()
-    }
-
-
-def _data(text: str, campaign: str) -> str:
-    """As the command line means it: from the current folder, and not from the campaign file's."""
-    from trtfleet.records.user_code import is_reference
-
-    path = Path(text).expanduser().absolute()
-    if path.exists() or not is_reference(text):
-        return str(path)
-    module, _, function = text.rpartition(":")
-    file = Path(module if module.endswith(".py") else f"{module.replace('.', '/')}.py").expanduser()
-    is_elsewhere = Path(campaign).expanduser().absolute().parent != Path.cwd()
-    return f"{file.absolute()}:{function}" if is_elsewhere and file.is_file() else text
-
-
-def _path(text: str) -> str:
-    if not text:  # As from an unset shell variable; it would mean the current folder.
-        raise argparse.ArgumentTypeError("the path is empty")
-    return text
-
-
-def _whole_numbers(text: str) -> list[int]:
-    try:
-        return [int(number) for number in comma_separated(text)]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as 1,8,32") from None
 
 
 def _say(*lines: str) -> None:

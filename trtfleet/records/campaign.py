@@ -12,7 +12,7 @@ from pydantic import Field, SecretStr, ValidationInfo, field_validator, model_va
 
 from trtfleet.records.capabilities import BACKENDS, capabilities
 from trtfleet.records.errors import InputError, did_you_mean
-from trtfleet.records.model_spec import HUBS, ModelSpec
+from trtfleet.records.model_spec import HUBS, ModelSpec, default_name
 from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.runtimes import RuntimeSpec
 from trtfleet.records.serving import DEFAULT_BATCH_SIZES, ServingSettings
@@ -21,6 +21,7 @@ from trtfleet.records.space import Size, Space
 from trtfleet.records.targets import DEFAULT_OBJECTIVES, ObjectiveName, Targets
 from trtfleet.records.tolerances import Tolerances
 from trtfleet.records.trial import MeasurementSettings
+from trtfleet.records.user_code import is_reference
 
 Sampler = Literal["tpe", "grid", "random", "nsga2", "gp"]
 _DEFAULT_TRIALS = 40
@@ -264,34 +265,50 @@ class Campaign(Settings):
 
 
 def load_campaign(path: str | Path, overrides: Mapping[str, Any] | None = None) -> Campaign:
-    """The campaign in a TOML file, or the default one for an ONNX file or `timm:NAME`.
+    """The campaign in a TOML file, or the default one for a model.
 
+    A model is an ONNX file, a name such as `timm:resnet50`, or `FILE.py:FUNCTION`.
     `overrides` has the file's layout and replaces its keys: `{"search": {"trials": 5}}`. What it
-    gives under `"models"` is one table, which applies to every model.
+    gives under `"models"` is one table, which applies to every model. A dotted key, such as
+    `"images.mean"`, replaces one key of an inner table.
     """
-    named_model = re.fullmatch(rf"(?:{'|'.join(HUBS)}):(?:.*/)?(.+)", str(path))
-    path = Path(path).expanduser()
-    if path.is_dir():
+    file = Path(path).expanduser()
+    if file.is_dir():
         raise InputError(
-            f"{path} is a folder. Name a campaign's .toml file or an .onnx model; "
+            f"{file} is a folder. Name a campaign's .toml file or an .onnx model; "
             "to resume, repeat the command that began the campaign."
         )
-    if named_model:
-        tables: dict[str, Any] = {"name": named_model[1], "models": [{"source": str(path)}]}
-    elif path.suffix.lower() == ".onnx":
-        tables = {"models": [{"source": str(path.absolute())}]}
-    else:
-        tables = _read_campaign(path)
-    tables.setdefault("name", path.stem)
-    for key, override in (overrides or {}).items():
+    tables = tables_for_model(str(path)) or {"name": file.stem, **_read_campaign(file)}
+    origin = file if file.exists() else str(path)
+    return validate(Campaign, with_overrides(tables, overrides or {}), origin)
+
+
+def tables_for_model(source: str) -> dict[str, Any] | None:
+    """The least campaign for a model that is named from the current folder; None for no model."""
+    hub, _, rest = source.partition(":")
+    file = Path(source).expanduser().absolute()
+    if hub in HUBS and rest:
+        folder = Path(rest).expanduser().absolute()
+        source = f"hf:{folder}" if hub == "hf" and folder.is_dir() else source
+    elif file.suffix.lower() == ".onnx":
+        return {"name": file.stem, "models": [{"source": str(file)}]}
+    elif not is_reference(source) or file.exists():
+        return None
+    return {"name": default_name(source), "models": [{"source": source}]}
+
+
+def with_overrides(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A campaign's tables, changed as `load_campaign` describes."""
+    changed = dict(tables)
+    for key, override in overrides.items():
         if override == {}:
             continue
         present = tables.get(key, [] if key == "models" and isinstance(override, Mapping) else {})
         if key == "models" and isinstance(present, list):
-            tables[key] = [_updated(model, override) for model in present]
+            changed[key] = [_updated(model, override) for model in present]
         else:
-            tables[key] = _updated(present, override)
-    return validate(Campaign, tables, path)
+            changed[key] = _updated(present, override)
+    return changed
 
 
 def _read_campaign(path: Path) -> dict[str, Any]:
@@ -302,12 +319,21 @@ def _read_campaign(path: Path) -> dict[str, Any]:
             raise
         raise InputError(
             f"{path} is neither a campaign's .toml file nor an .onnx model. For another kind of "
-            "model, write a campaign that names it as a `source` under [[models]]."
+            "model, give FILE.py:FUNCTION or write a campaign that names it as a `source`. "
+            "Weights go in --checkpoint, and an existing engine in --baseline."
         ) from None
 
 
 def _updated(table: Any, override: Any) -> Any:
     if not isinstance(override, Mapping):
         return override
-    # Anything but a table is left for validation to refuse.
-    return {**table, **override} if isinstance(table, Mapping) else table
+    if not isinstance(table, Mapping):
+        return table  # For validation to refuse.
+    changed = dict(table)
+    for dotted, value in override.items():
+        key, dot, inner = dotted.partition(".")
+        present = changed.get(key, {})
+        if dot and key in ("evaluation", "calibration") and isinstance(present, str):
+            present = {"factory" if is_reference(present) else "path": present}
+        changed[key] = {**present, inner: value} if dot and isinstance(present, Mapping) else value
+    return changed

@@ -38,6 +38,15 @@ def _must_exist(path: Path) -> Path:
     return path
 
 
+def _engine_file(name: Any, info: ValidationInfo) -> Path:
+    if not isinstance(name, str | Path):
+        raise ValueError('give a file, or one for each GPU as in { T4 = "t4.engine" }.')
+    file = _must_exist(base_folder(info) / Path(name).expanduser())
+    if not (file.is_file() and file.stat().st_size) or file.suffix.lower() == ".onnx":
+        raise ValueError(f"{file} is not a TensorRT engine. Give the .engine or .plan file.")
+    return file
+
+
 def _twice_if_single(value: Any) -> Any:
     return (value, value) if isinstance(value, int) else value
 
@@ -83,7 +92,7 @@ class DataSpec(Settings):
     @model_validator(mode="after")
     def _one_origin(self) -> DataSpec:
         if (self.path is None) == (self.factory is None):
-            raise ValueError("give either path or factory.")
+            raise ValueError("give either path or factory (on the command line, --data).")
         return self
 
     @model_serializer(mode="wrap")
@@ -169,7 +178,7 @@ class ModelSource(Settings):
         filled = {"folder": base_folder(info), **table}
         if isinstance(source := table.get("source"), str | Path):
             filled["source"] = str(source)
-            filled["name"] = table.get("name") or _default_name(str(source))
+            filled["name"] = table.get("name") or default_name(str(source))
         if isinstance(file := table.get("classes"), str | Path):
             filled.pop("classes")
             filled["classes_file"] = file
@@ -247,7 +256,25 @@ class ModelSpec(ModelSource):
     prompts: dict[Literal["query", "passage", "default"], str] = {}  # Put before a text.
     audio: AudioSettings = AudioSettings()
     output_range: tuple[float, float] | None = None  # Black and white, in an output picture.
+    baseline: Path | dict[str, Path] | None = Field(
+        default=None,
+        description="An existing TensorRT engine of this model, which is measured and scored for "
+        'comparison. For several GPUs, give one for each: `{ T4 = "t4.engine" }`.',
+    )
     context: CampaignContext = Field(default=CampaignContext(), exclude=True, repr=False)
+
+    @field_validator("baseline", mode="before")
+    @classmethod
+    def _find_engines(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, dict):
+            return {device: _engine_file(file, info) for device, file in value.items()}
+        return None if value is None else _engine_file(value, info)
+
+    def baseline_files(self) -> dict[str | None, Path]:
+        """The existing engines, by the device that each is for; None stands for any."""
+        if isinstance(self.baseline, Path):
+            return {None: self.baseline}
+        return dict((self.baseline or {}).items())
 
     @field_validator("task")
     @classmethod
@@ -286,6 +313,7 @@ class ModelSpec(ModelSource):
         """Every file or folder that it reads."""
         paths = super().local_paths()
         paths += self._code_files(self.metric) + self._code_files(self.postprocess)
+        paths += self.baseline_files().values()
         paths += onnx_files(self.reference) if self.reference else []
         for data in filter(None, (self.calibration, self.evaluation)):
             paths += data_paths(data) + self._code_files(data.factory)
@@ -320,7 +348,7 @@ def _folder_or_name(name: str, info: ValidationInfo) -> str:
     return str(folder) if folder.is_dir() else name
 
 
-def _default_name(source: str) -> str:
+def default_name(source: str) -> str:
     hub, colon, rest = source.partition(":")
     if colon and hub in HUBS:
         return rest.rstrip("/").rpartition("/")[2]

@@ -16,7 +16,7 @@ from trtfleet.records.text_files import read_text
 
 MAX_TOML_MIB = 16
 MAX_TOML_DEPTH = 100
-_FILLED_IN_KEYS = ("folder", "classes_file", "context")  # Fields that users do not write.
+FILLED_IN_KEYS = ("folder", "classes_file", "context")  # Fields that users do not write.
 # tomllib's time grows with the square of a dotted key's length, so this is looked for first.
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){{{MAX_TOML_DEPTH}}}""")
 
@@ -87,9 +87,15 @@ def _depth(tables: dict[str, Any]) -> int:
     return depth
 
 
-def validate(kind: type[SettingsT], tables: Mapping[str, Any], origin: Path | str) -> SettingsT:
-    """`tables` as `kind`. `origin` is the file that they came from, or words for messages."""
-    context = {"base_folder": origin.absolute().parent} if isinstance(origin, Path) else None
+def validate(
+    kind: type[SettingsT], tables: Mapping[str, Any], origin: Path | str, folder: Path | None = None
+) -> SettingsT:
+    """`tables` as `kind`. `origin` is the file that they came from, or words for messages.
+
+    Relative paths start from that file's folder, else from `folder`, else from the current one.
+    """
+    folder = origin.absolute().parent if isinstance(origin, Path) else folder
+    context = folder and {"base_folder": folder}
     try:
         return kind.model_validate(tables, context=context)
     except ValidationError as error:
@@ -109,7 +115,7 @@ def _describe(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)[1:]
     if problem["type"] == "extra_forbidden":
         known = _keys_at(kind, place[:-1])
-        known = [name for name in known if name not in _FILLED_IN_KEYS]
+        known = [name for name in known if name not in FILLED_IN_KEYS]
         listing = f" The keys here are: {', '.join(known)}."
         remedy = did_you_mean(place[-1].lower(), known) or listing
         return f"unknown key {key}.{remedy}"

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import pickle
 import re
 import sys
 import threading
@@ -20,6 +21,8 @@ from trtfleet.records.files import hash_file
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 _REFERENCE = re.compile(rf"(?:.+\.py|{_DOTTED}):{_DOTTED}")
+# A generated module begins with this and a hash, which stands for the rest of its text.
+STATED_HASH = "# Written by trtfleet.sweep for the function with the hash "
 _import_lock = threading.RLock()
 _imported_hashes: dict[Path, str] = {}
 
@@ -75,12 +78,15 @@ def source_hashes(reference: str, base_folder: Path) -> dict[str, str]:
         return root if is_library else other
 
     return {
-        # Without regard to line ends, which git may change.
-        f"{name.replace('.', '/')}.py": hashlib.sha256(
-            file.read_bytes().replace(b"\r\n", b"\n")
-        ).hexdigest()
+        f"{name.replace('.', '/')}.py": _source_hash(file)
         for name, file in _imported_modules(module, functools.cache(root_of)).items()
     }
+
+
+def _source_hash(file: Path) -> str:
+    text = file.read_bytes().replace(b"\r\n", b"\n")  # git may change the line ends.
+    is_generated = text.startswith(STATED_HASH.encode())
+    return hashlib.sha256(text.partition(b"\n")[0] if is_generated else text).hexdigest()
 
 
 def load_object(reference: str, base_folder: Path) -> Any:
@@ -113,6 +119,23 @@ def load_object(reference: str, base_folder: Path) -> Any:
             raise InputError(f"{reference}: {module_name} defines no {part!r}.{hint}")
         found = getattr(found, part)
     return found
+
+
+def unpickled_metric(pickled: bytes) -> Callable[[Any, Any], Any]:
+    """A function from `trtfleet.sweep`, whose author need not know the name of a lone output."""
+    function = pickle.loads(pickled)
+
+    def metric(outputs: Any, labels: Any) -> Any:
+        if isinstance(outputs, dict) and len(outputs) == 1:
+            try:
+                return function(*outputs.values(), labels)
+            except (AttributeError, IndexError) as error:
+                # It may be written for a campaign, and take the outputs by name.
+                if not re.search("attribute '(values|items|keys|get)'|^only integers", str(error)):
+                    raise
+        return function(outputs, labels)
+
+    return metric
 
 
 def describe_fault(error: BaseException) -> str:
