@@ -39,7 +39,6 @@ _PLAIN_TYPES = {
     str: "text",
     SecretStr: "text",
     Path: "path",
-    Any: "anything",
 }
 
 
@@ -158,13 +157,16 @@ def _key_tables(table: type[BaseModel], path: str, seen: dict[type, str]) -> Ite
     rows, sections = [], []
     for name, field in fields.items():
         meaning = sentence(field.description, f"The key {path}{name}")
-        kind = _kind(field.annotation)
         if inner := _inner_table(field.annotation):
             if inner not in seen:
                 seen[inner] = _heading(path + name, field.annotation)
                 sections.append((inner, name, meaning))
-            anchor = re.sub(r"\W", "", seen[inner]).lower()
-            kind = f"[`{seen[inner]}`](#{anchor})"
+                kind = f"[`{seen[inner]}`]"
+            else:
+                kind = f"[as `{seen[inner]}`]"
+            kind += "(#" + re.sub(r"\W", "", seen[inner]).lower() + ")"
+        else:
+            kind = _kind(field.annotation)
         if table is Space and name in RECIPE_DIMENSIONS:
             precisions = RECIPE_DIMENSIONS[name].precisions
             meaning += f" For {_codes(precisions)}." * (precisions != PRECISIONS)
@@ -197,15 +199,15 @@ def _kind(annotation: Any) -> str:
         return " or ".join(_kind(it) for it in parts if it is not types.NoneType)
     if origin in (tuple, list):
         is_pair = len(parts) == 2 and parts[1] is not Ellipsis
-        return f"{'pair' if is_pair else 'list'} of {_kind(parts[0])}"
+        return f"{'pair' if is_pair else 'list'} ({_kind(parts[0])})"
     if origin is dict:
-        return f"table of {_kind(parts[1])}"
-    return _PLAIN_TYPES.get(annotation, "table")
+        return "table" if parts[1] is Any else f"table ({_kind(parts[1])})"
+    return _PLAIN_TYPES[annotation]
 
 
 def _default(field: FieldInfo) -> str:
-    if field.is_required():
-        return "required"
+    if field.is_required():  # Unless a validator fills it in.
+        return "" if "By default" in str(field.description) else "required"
     value = field.get_default(call_default_factory=True)
     return "" if value in (None, "", (), [], {}) else f"`{json.dumps(value)}`"
 
@@ -247,7 +249,7 @@ def _definition(value: Any, name: str, path: str) -> Iterator[str]:
     yield _docstring(value, path)
     members = vars(value).items() if inspect.isclass(value) else ()
     listed = [
-        f"- `{key}{_parameter_names(it)}`: {sentence(inspect.getdoc(it), key)}"
+        f"- `{key}{_parameter_names(it)}`: {' '.join(it.__doc__.split())}"
         for key, it in members
         if key[0] != "_" and (inspect.isfunction(it) or isinstance(it, property)) and it.__doc__
     ]
@@ -256,7 +258,7 @@ def _definition(value: Any, name: str, path: str) -> Iterator[str]:
 
 
 def _has_own_init(kind: type) -> bool:
-    return "__init__" in vars(kind) and typing.Protocol not in kind.__bases__  # type: ignore[comparison-overlap]
+    return "__init__" in vars(kind) and not getattr(kind, "_is_protocol", False)
 
 
 def _parameter_names(member: Any) -> str:

@@ -1,7 +1,7 @@
 """Regions of a graph, which are quantized or left in float as one.
 
 They follow from what lies before and after each layer, so repeated blocks share a region whatever
-their names. docs/campaign.md lists them.
+their names. docs/quantization.md lists them.
 """
 
 from __future__ import annotations

@@ -44,9 +44,9 @@ def load_results(
 ) -> pd.DataFrame:
     """Every row of one or more result folders or `s3://` addresses, failures included.
 
-    docs/results.md lists the columns; `columns` reads only some, which is quicker. With several
-    locations, a further column `folder` says where each row is from, and a row that is in two of
-    them is given once. `trtfleet.results.current_rows` leaves one row for each configuration.
+    docs/reference/columns.md lists the columns; `columns` reads only some, which is quicker.
+    With several locations, a further column `folder` says where each row is from, and a row in two
+    of them is given once. `trtfleet.results.current_rows` leaves one row for each configuration.
     """
     columns = [columns] if isinstance(columns, str) else columns
     check_columns(columns or ())
@@ -158,7 +158,7 @@ def check_columns(columns: Sequence[str]) -> None:
     """Refuse a name that is no result column."""
     for name in columns:
         if name not in COLUMNS:
-            remedy = did_you_mean(name, COLUMNS) or " docs/results.md lists them."
+            remedy = did_you_mean(name, COLUMNS) or " docs/reference/columns.md lists them."
             raise InputError(f"There is no column {name!r}.{remedy}")
 
 

@@ -48,7 +48,23 @@ def evaluate(
 
     There is a row for each way of leaving out, number and selection of rows on the device, method
     and device, and one with the `device_type` "mean". Errors and coverages are shares, not
-    percentages. `seeds` is the number of random selections; docs/recommender.md has the columns.
+    percentages. `seeds` is the number of random selections.
+
+    Columns:
+        latency_mape, energy_mape, accuracy_mae: Mean absolute error, relative for the first two.
+        latency_coverage, energy_coverage, accuracy_coverage: Measurements in the 90% interval.
+        rank_correlation: Spearman's, of latency.
+        regret: The throughput that the first pick gives up; all of it where the pick breaks a
+            target or there is none. The targets are each quartile of latency, without and with
+            the median accuracy.
+        broken_share, unanswered_share: Picks that break a target, and questions with no pick.
+
+    Baselines:
+        nearest_scaled: The device most alike on the given rows, times their mean ratio.
+        peak_flops_scaled, bandwidth_scaled: With no rows, the device nearest in that figure,
+            times the ratio.
+        ridge: Ridge regression of the log ratio to the other devices.
+        boosting: Gradient boosting on all rows.
     """
     if seeds < 1 or min(rows_on_device, default=-1) < 0:
         raise InputError("Give 1 or more seeds, and 0 or more rows on the device.")
