@@ -35,8 +35,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the question", "Each replaces its key of [serving].")
     add = group.add_argument
     add("--rate", type=float, metavar="N", help="requests a second, on average")
-    add("--max-p99-ms", type=float, metavar="X", dest="limit_ms", help="from arrival to answer")
-    add("--headroom", type=float, metavar="SHARE", help="of each GPU's rate, to keep spare")
+    add(
+        "--max-p99-ms",
+        type=float,
+        metavar="X",
+        dest="limit_ms",
+        help="the highest p99 of a request, from arrival to answer",
+    )
+    add(
+        "--headroom", type=float, metavar="SHARE", help="the share of each GPU's rate to keep spare"
+    )
     add_price_option(group, "for the cost of a month")
     add = parser.add_argument_group("arrivals", "By default they are Poisson.").add_argument
     add("--burst-factor", type=float, metavar="X", help="a burst's rate over the average")

@@ -26,7 +26,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="an ONNX file, a name such as timm:resnet50, or a campaign",
     )
-    add("--target", type=comma_separated, default=[], metavar="GPU[,GPU]", help="such as T4,L4")
+    add(
+        "--target",
+        type=comma_separated,
+        default=[],
+        metavar="GPU[,GPU]",
+        help="the GPUs to check for, such as T4,L4",
+    )
     add_data_option(add)
     add_space_options(add)
     add_dim_option(add, "the size of a dynamic dimension")

@@ -6,7 +6,12 @@ import argparse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", default="runs/demo", help="default: runs/demo")
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        default="runs/demo",
+        help="for the model, its data, a campaign and the results (default: runs/demo)",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

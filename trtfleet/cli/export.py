@@ -13,8 +13,8 @@ from trtfleet.records.errors import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="a campaign's folder or s3:// address")
-    add("--to", required=True, type=Path, metavar="DIR", help="a new folder")
-    add("--device", metavar="NAME", help="needed where there are several")
+    add("--to", required=True, type=Path, metavar="DIR", help="a new or empty folder to write to")
+    add("--device", metavar="NAME", help="the device type, where there are several")
     add("--model", metavar="NAME", help="the best engine of this model")
     add("--trial", metavar="TRIAL", help="this trial's engine, not the best one")
     add("--with-data", action="store_true", help="add the evaluation set, for run.py to check")

@@ -33,11 +33,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="what a column holds, as in mean_us=latency_us or tokens=dims.tokens; repeatable",
     )
     group = parser.add_argument_group("what a file does not say")
-    group.add_argument("--device", metavar="NAME", help="default: the folder's name, if a GPU's")
-    group.add_argument("--model", metavar="NAME")
-    group.add_argument("--precision", metavar="P")
-    group.add_argument("--batch-size", type=int, metavar="N")
-    group.add_argument("--decimal", metavar="MARK", help="point or comma: what 2.400 or 2,400 has")
+    group.add_argument(
+        "--device",
+        metavar="NAME",
+        help="the GPU (default: the name of the file's folder, if that is a GPU's)",
+    )
+    group.add_argument("--model", metavar="NAME", help="the model, for rows that name none")
+    group.add_argument("--precision", metavar="P", help="the precision, for rows that name none")
+    group.add_argument(
+        "--batch-size", type=int, metavar="N", help="the batch size, for rows that give none"
+    )
+    group.add_argument(
+        "--decimal",
+        metavar="MARK",
+        help="the decimal mark, point or comma, where the table does not show it",
+    )
     group.add_argument(
         "--set",
         action="append",

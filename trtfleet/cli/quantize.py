@@ -41,24 +41,35 @@ _SENSITIVE_LAYERS_SHOWN = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL.onnx", help="it is never changed")
-    add("--precision", choices=PRECISIONS, metavar="P", help=", ".join(PRECISIONS))
+    add("model", metavar="MODEL.onnx", help="the model, which is never changed")
+    add("--precision", choices=PRECISIONS, metavar="P", help=f"one of {', '.join(PRECISIONS)}")
     add("--out", required=True, type=Path, metavar="FILE", help="the ONNX file to write")
     add("--data", metavar="PATH", help="calibration samples, in any form that a campaign takes")
     add("--target", metavar="GPU", help="a name or a compute capability to check against, or cpu")
-    add("--runtime", choices=_RUNTIMES, help="the default, tensorrt, is versions 10 and 11")
-    add_dim_option(add, "for calibration")
+    add(
+        "--runtime",
+        choices=_RUNTIMES,
+        help="what will run the graph (default: tensorrt, for versions 10 and 11)",
+    )
+    add_dim_option(add, "the size of a dynamic dimension during calibration")
     add("--settings", type=Path, metavar="FILE", help="TOML with [quantization] or [tolerances]")
     add("--plan", type=Path, metavar="FILE", help="apply a plan or a TensorRT calibration cache")
     add("--save-plan", type=Path, metavar="FILE", help="write the plan, as JSON")
-    add("--save-calibration-cache", type=Path, metavar="FILE", help="write TensorRT's cache")
+    add(
+        "--save-calibration-cache",
+        type=Path,
+        metavar="FILE",
+        help="write a calibration cache for TensorRT 8 or 10",
+    )
     add = parser.add_argument_group("recipe").add_argument
     for key in _CHOICES:
         add(f"--{key.replace('_', '-')}", **_flag(RECIPE_DIMENSIONS[key]))
     add = parser.add_argument_group("calibration").add_argument
-    add("--calibration-samples", type=int, metavar="N", help="use at most N; default: 512")
-    add("--seed", type=int, help="chooses which samples")
-    add("--percentile", type=float, help="for that calibrator; default: 99.99")
+    add(
+        "--calibration-samples", type=int, metavar="N", help="the most samples to use; default: 512"
+    )
+    add("--seed", type=int, help="chooses the calibration samples")
+    add("--percentile", type=float, help="for the percentile calibrator; default: 99.99")
     add("--fresh-statistics", action="store_true", default=None, help="ignore cached statistics")
 
 

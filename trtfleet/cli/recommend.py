@@ -32,9 +32,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder of results or a trained recommender; given both, it adapts to the results",
     )
-    add("--device", metavar="NAME", help="default: every one that has rows")
-    add("--model", metavar="NAME", help="default: every model")
-    add("--metric", metavar="NAME", help="the one that --min-accuracy or --max-error refers to")
+    add("--device", metavar="NAME", help="the GPU to answer for (default: each that has rows)")
+    add("--model", metavar="NAME", help="only this model")
+    add("--metric", metavar="NAME", help="the metric that --min-accuracy or --max-error refers to")
     add_price_option(parser, "rank the devices by cost per million inferences")
     add(
         "--method",

@@ -31,7 +31,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         )
         add_format_option(action)
     train.add_argument("--out", required=True, metavar="DIR", help="where to save it")
-    train.add_argument("--seed", type=int, default=0, metavar="N")
+    train.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="seeds the training (default: 0)"
+    )
     evaluate.add_argument(
         "--seeds", type=int, default=10, metavar="N", help="random selections of rows (default: 10)"
     )

@@ -23,8 +23,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_price_option(group, "rank the device types by cost")
     add = group.add_argument
     add("--rate", type=float, metavar="N", help="requests a second, on average")
-    add("--max-request-p99-ms", type=float, metavar="X", help="from arrival to answer")
-    add("--headroom", type=float, metavar="SHARE", help="of each GPU's rate, to keep spare")
+    add(
+        "--max-request-p99-ms",
+        type=float,
+        metavar="X",
+        help="the highest p99 of a request, from arrival to answer",
+    )
+    add(
+        "--headroom", type=float, metavar="SHARE", help="the share of each GPU's rate to keep spare"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
