@@ -45,11 +45,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--headroom", type=float, metavar="SHARE", help="the share of each GPU's rate to keep spare"
     )
-    add_price_option(group, "for the cost of a month")
+    add_price_option(group, "a GPU's price, for the cost of a month")
     add = parser.add_argument_group("arrivals", "By default they are Poisson.").add_argument
     add("--burst-factor", type=float, metavar="X", help="a burst's rate over the average")
-    add("--burst-s", type=float, metavar="S", help="how long one lasts; default: 1")
-    add("--burst-every-s", type=float, metavar="S", help="from one to the next; default: 10")
+    add("--burst-s", type=float, metavar="S", help="how long a burst lasts; default: 1")
+    add(
+        "--burst-every-s",
+        type=float,
+        metavar="S",
+        help="the time from one burst to the next; default: 10",
+    )
     add("--trace", metavar="FILE", help="a table with each request's time; --rate sets its speed")
     add_target_options(parser, ranks=False, keys=LIMITS_BESIDE_SPEED)
 

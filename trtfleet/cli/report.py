@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a file, or FOLDER/ for report.html; default: the first DIR",
     )
     add("--predict", action="store_true", help="add promising configurations that were not run")
-    add("--recommender", metavar="DIR", help="predict with this trained one")
+    add("--recommender", metavar="DIR", help="predict with this trained recommender")
     add_target_options(parser)
     group = parser.add_argument_group("GPUs and cost", "Each replaces its key of [serving].")
     add_price_option(group, "rank the device types by cost")

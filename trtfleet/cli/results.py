@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--objectives",
         type=comma_separated,
         metavar="a,b",
-        help="of the front; default: the campaign's",
+        help="the front's objectives; default: the campaign's",
     )
     add_format_option(parser)
     add_target_options(parser, ranks=False, note="Only rows within the limits given are printed.")
