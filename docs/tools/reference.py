@@ -30,7 +30,7 @@ PACKAGES = (
     *("", ".search", ".results", ".report", ".serving", ".recommender", ".quantize"),
     *(".workloads", ".cluster", ".engines", ".actors"),
 )
-_MARK = "*Generated from the code by `make reference`. Change the description there, not this page.*"
+_MARK = "*Generated from the code by `make reference`. Edit the descriptions there.*"
 _FILLED_IN_KEYS = ("folder", "classes_file", "context")
 _PLAIN_TYPES = {
     bool: "`true`, `false`",

@@ -24,6 +24,7 @@ from testbed.fleet_campaign import (
 from testbed.ray_cluster import REPOSITORY, LocalCluster, is_alive
 from testbed.servers import free_ports, wait_until
 from testbed.standins import inject_fault
+from tests.support.manual import quoted
 from trtfleet import cluster as trtfleet_cluster
 from trtfleet.cli.main import main
 from trtfleet.records.errors import InputError
@@ -58,6 +59,11 @@ def command(cluster, capsys):
         return subprocess.CompletedProcess(words, status, printed.out, printed.err)
 
     return run
+
+
+def how_to(cluster, start, job_id=None):
+    """A command as the manual has it."""
+    return quoted("how-to/run-on-a-cluster.md", start, CLUSTER=cluster.url, JOB=job_id)
 
 
 def paused_worker(cluster, marker, job_id):
@@ -98,11 +104,11 @@ def test_a_campaign_outlives_a_worker_a_node_and_its_driver(cluster, command, tm
     lost_node.kill()
     (cluster.gpu_nodes["A100"],) = cluster.add_nodes("A100")
     wait_until(lambda: len(rows_on_head(cluster, out)) == 12, "the T4 and the A100", 600)
-    status = json.loads(command("jobs", "status", job_id, "--format", "json").stdout)
+    status = json.loads(command(*how_to(cluster, "jobs status", job_id), "--format", "json").stdout)
     assert [(it["job"], it["campaign"], it["state"]) for it in status] == [
         (job_id, "fleet", "running")
     ]
-    assert command("jobs", "fetch", job_id).stdout.strip() == str(out)
+    assert command(*how_to(cluster, "jobs fetch", job_id)).stdout.strip() == str(out)
     first_ids = set(stored_rows(out)["trial_id"])
     assert len(first_ids) == 12
 
@@ -110,7 +116,7 @@ def test_a_campaign_outlives_a_worker_a_node_and_its_driver(cluster, command, tm
     (driver,) = cluster.head.processes("-m trtfleet run")
     driver.kill()
     wait_until(lambda: not is_alive(workers["RTX4060"]), "the orphaned build to end")
-    log = command("jobs", "logs", job_id, "--follow").stdout
+    log = command(*how_to(cluster, "jobs logs", job_id)).stdout
     assert "ended by signal 9. Submit again to resume" in log
     assert "has left the cluster" in log
 
@@ -210,15 +216,15 @@ def test_a_model_over_rays_100_mib_goes_up_and_large_results_come_back(cluster, 
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
     del model, table
     keys = {"source": "model.onnx"}
-    campaign = write_campaign(tmp_path, [1], keys, "anchors = 0", 'devices = ["RTX 4060"]')
+    write_campaign(tmp_path, [1], keys, "anchors = 0", 'devices = ["RTX 4060"]')
 
-    done = command("submit", campaign, "--out", "out")
+    done = command(*how_to(cluster, "submit"))
 
     assert done.returncode == 0, done.stderr
     assert "Sending 10" in done.stderr
-    assert list(stored_rows("out")["status"]) == ["ok"]
+    assert list(stored_rows("runs/fleet")["status"]) == ["ok"]
     (on_head,) = (p for p in cluster.folder.glob("jobs/*/out/graphs/*/*") if p.stat().st_size > 1e8)
-    here = Path("out", *on_head.parts[-3:])
+    here = Path("runs/fleet", *on_head.parts[-3:])
     assert hash_file(here) == hash_file(on_head)
     logs = cluster.folder.glob("ray/session_latest/logs/job-driver-*.log")
     assert 0 < sum(path.stat().st_size for path in logs) < 5e6
@@ -245,9 +251,9 @@ def test_plain_ray_job_submit_runs_a_campaign(cluster, tmp_path):
     assert list(rows[["device_type", "status"]].itertuples(False)) == [("T4", "ok")]
 
 
-def test_devices_are_listed_through_the_jobs_api(command):
+def test_devices_are_listed_through_the_jobs_api(cluster, command):
     # No runtime is named, so each node tries its real TensorRT on a GPU that it does not have.
-    listed = command("devices", "--format", "json")
+    listed = command(*how_to(cluster, "devices"), "--format", "json")
 
     rows = json.loads(listed.stdout)
     assert len(rows) == 3
@@ -258,8 +264,9 @@ def test_devices_are_listed_through_the_jobs_api(command):
     assert listed.returncode == int(any(row["error"] for row in rows))
 
 
-def test_the_doctor_visits_the_nodes_through_the_jobs_api(command):
-    examined = command("doctor", "--runtime", "tensorrt=/no/such/python", "--format", "json")
+def test_the_doctor_visits_the_nodes_through_the_jobs_api(cluster, command):
+    doctor = how_to(cluster, "doctor")
+    examined = command(*doctor, "--runtime", "tensorrt=/no/such/python", "--format", "json")
 
     findings = json.loads(examined.stdout)
     broken = [it["detail"] for it in findings if it["status"] == "broken"]

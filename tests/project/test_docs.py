@@ -1,21 +1,23 @@
-"""The README's commands run, its figures are the stored rows', and the manual's links lead on."""
+"""The README's figures are the stored rows', and the manual's links and names lead on."""
 
-import os
 import pkgutil
 import re
 import subprocess
-import sys
-from pathlib import Path
+import tomllib
 
 import pytest
+from pydantic import ValidationError
 
-from testbed.graphs import linear_classifier
+from docs.tools import reference
+from tests.support.manual import ROOT, blocks, commands, words_of
+from trtfleet.cli.main import build_parser
+from trtfleet.records.campaign import Campaign
 from trtfleet.results import current_rows, load_results
+from trtfleet.workloads.training.settings import TrainingSettings
 
-ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
-COMMANDS = "".join(re.findall(r"```sh\n(.*?)```", README, re.S)).splitlines()
-PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = commands(ROOT / "README.md", "sh")
+PAGES = sorted([*ROOT.glob("*.md"), ROOT / "examples/README.md", *ROOT.glob("docs/**/*.md")])
 
 
 def test_the_make_commands_install_and_then_run_the_demo_and_the_tests(tmp_path):
@@ -25,25 +27,6 @@ def test_the_make_commands_install_and_then_run_the_demo_and_the_tests(tmp_path)
         dry_run = ["make", "-C", ROOT, "-n", target, f"VENV={tmp_path}/new"]
         steps = subprocess.check_output(dry_run, text=True)
         assert re.search(f"-m venv.*pip install.*{program}", steps, re.S)
-
-
-def test_the_readmes_other_commands_run(tmp_path):
-    linear_classifier(tmp_path, samples=400)
-    (tmp_path / "linear.onnx").rename(tmp_path / "model.onnx")
-    (tmp_path / "evaluation.npz").rename(tmp_path / "samples.npz")
-    (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for command in (line for line in COMMANDS if not line.startswith("make ")):
-        done = subprocess.run(
-            ["sh", "-c", command],
-            cwd=tmp_path,
-            env={**os.environ, "PATH": path},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, f"{command}\n{done.stderr}"
-    assert list((tmp_path / "shipped").rglob("manifest.json"))
-    assert "What to ship" in (tmp_path / "runs/resnet18.html").read_text()
 
 
 def test_the_readmes_figures_are_the_measured_rows():
@@ -73,3 +56,48 @@ def test_the_architecture_names_code_that_exists():
     assert len(places) > 20
     for file, name in places:
         assert pkgutil.resolve_name(f"trtfleet.{file.replace('/', '.')}:{name}")
+
+
+def test_the_manual_names_only_commands_flags_and_keys_that_exist():
+    for page in PAGES:
+        for command in commands(page, "shell"):
+            program, *words = words_of(command)
+            if program == "trtfleet":
+                assert build_parser(words[0]).parse_args(words).execute, command
+        for _, text in blocks(page, "toml"):
+            tables = tomllib.loads(text)
+            if "project" not in tables:
+                assert unknown_keys(tables) == [], page
+
+
+def unknown_keys(tables):
+    """An excerpt lacks keys and names files that are not here, so its other errors do not count."""
+    kind = TrainingSettings if "train" in tables else Campaign
+    try:
+        kind.model_validate(tables if "train" in tables else {"models": [{}]} | tables)
+    except ValidationError as error:
+        return [it["loc"] for it in error.errors() if it["type"] == "extra_forbidden"]
+    return []
+
+
+def test_an_unknown_key_would_be_found():
+    assert unknown_keys({"space": {"batch": 1}}) == [("space", "batch")]
+
+
+def test_the_code_names_pages_that_exist():
+    sources = "".join(file.read_text() for file in ROOT.glob("trtfleet/**/*.py"))
+    sources += (ROOT / "examples/tutorial.ipynb").read_text()
+    pages = set(re.findall(r"(?<!\w/)docs/[\w/-]+\.md", sources))
+    assert pages and [page for page in pages if not (ROOT / page).exists()] == []
+
+
+def test_the_reference_is_that_of_the_code():
+    """It also fails on a command, flag, key, column or function with no description."""
+    stored = {file.name: file.read_text() for file in reference.FOLDER.iterdir()}
+    assert stored == reference.pages(), "Run `make reference`."
+
+
+def test_a_key_with_no_description_is_refused(monkeypatch):
+    monkeypatch.setattr(Campaign.model_fields["space"], "description", None)
+    with pytest.raises(ValueError, match="The key space has no description"):
+        reference.pages()

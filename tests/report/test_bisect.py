@@ -14,6 +14,7 @@ from onnx.helper import make_node
 
 from testbed.campaigns import QUICK, model_table
 from testbed.graphs import save_graph
+from tests.support.manual import quoted
 from trtfleet import quantize, search
 from trtfleet.actors import DeviceRunner
 from trtfleet.cli.main import main
@@ -115,7 +116,8 @@ def test_the_printed_rule_mends_a_campaign_whose_one_layer_int8_ruins(tmp_path, 
     assert main(["explain", out, trial]) == 2
     assert f"trtfleet explain {out} {trial} --bisect" in capsys.readouterr().err
 
-    assert main(["explain", out, trial, "--bisect", "--format", "json"]) == 0
+    words = quoted("how-to/debug-an-engine.md", "explain $FOLDER", FOLDER=out, TRIAL=trial)
+    assert main([*words, "--format", "json"]) == 0
     printed = capsys.readouterr()
     assert len(json.loads(printed.out)) == 3 + np.log2(LAYERS)
     for words in ("departs is layer11:", "fault is the recipe's", "the engine is mended"):

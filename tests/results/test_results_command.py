@@ -1,8 +1,6 @@
 import csv
 import io
 import json
-import re
-from pathlib import Path
 
 import pytest
 
@@ -90,11 +88,3 @@ def test_a_wrong_folder_is_bad_input(tmp_path, capsys):
     for name, words in {"none": "does not exist", "file": "is a file", "": "no results"}.items():
         assert main(["results", str(tmp_path / name)]) == 2
         assert words in capsys.readouterr().err
-
-
-def test_the_manual_lists_every_column_as_the_code_has_it():
-    page = (Path(__file__).parents[2] / "docs/results.md").read_text()
-    listed = re.findall(
-        r"^\| `(\w+)` \| (text|int|float|bool|time) \| (.*) \|$", page, re.MULTILINE
-    )
-    assert listed == [tuple(column) for column in COLUMNS.values()]

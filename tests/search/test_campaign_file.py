@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -6,11 +5,7 @@ import pytest
 from testbed.campaigns import model_table, write_campaign, write_model
 from trtfleet import search
 from trtfleet.cli.main import main
-from trtfleet.records import campaign as schema
 from trtfleet.records.campaign import load_campaign
-from trtfleet.records.targets import Targets
-
-MANUAL = Path(__file__).parents[2] / "docs/campaign.md"
 
 
 @pytest.fixture
@@ -136,10 +131,3 @@ def test_data_of_the_wrong_shape_exits_2_before_ray_starts(tmp_path, out, capsys
     message = capsys.readouterr().err
     assert "wide.npz" in message and "33" in message
     assert not out.exists()
-
-
-def test_the_manual_lists_every_key():
-    documented = set(re.findall(r"`\[*(\w+)\]*`", MANUAL.read_text()))
-    tables = [schema.Campaign, schema.Runtime, schema.SearchSettings, Targets]
-    for table in [*tables, schema.HardwareSettings, schema.StorageSettings]:
-        assert set(table.model_fields) <= documented
