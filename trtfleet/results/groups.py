@@ -59,7 +59,7 @@ def codes(frame: pd.DataFrame, columns: Iterable[str]) -> NDArray[np.intp]:
 
 def is_current(frame: pd.DataFrame) -> NDArray[np.bool_]:
     """Where `current_rows` keeps a row."""
-    keep = ~is_one_of(frame, "purpose", "anchor", "screen")
+    keep = ~is_one_of(frame, "purpose", "anchor", "screen", "baseline")
     if "outdated" in frame:
         keep &= frame["outdated"].isna().to_numpy()
     is_confirm = keep & is_one_of(frame, "purpose", "confirm")
@@ -80,7 +80,8 @@ def is_current(frame: pd.DataFrame) -> NDArray[np.bool_]:
 def current_rows(frame: pd.DataFrame) -> pd.DataFrame:
     """One row for each configuration and device type: its last `confirm` row, else its own.
 
-    A failed confirmation supersedes too. `anchor`, `screen` and outdated rows are left out.
+    A failed confirmation supersedes too. Outdated rows are left out, as are those whose purpose is
+    `anchor`, `screen` or `baseline`.
     """
     keep = is_current(frame)
     return frame if keep.all() else frame[keep]

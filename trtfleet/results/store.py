@@ -173,6 +173,12 @@ class ResultStore:
             self._write_schema()
         self._files.write(name, without_secrets(json.dumps(value, indent=1) + "\n").encode())
 
+    def write_log(self, trial_id: str, text: str) -> str:
+        """Keep what a runtime logged during a trial, and give the file's name in the store."""
+        name = f"logs/{_file_name(trial_id)}.log"
+        self._files.write(name, without_secrets(text).encode(errors="replace"))
+        return name
+
     def read_json(self, name: str) -> Any | None:
         """What `write_json` kept, or None."""
         content = self._files.read(name)

@@ -200,7 +200,7 @@ def check_stored_row(place: str, row: Cells) -> None:
             f"{place}: format version {row['schema_version']} is from a newer trtfleet; this one "
             f"reads up to version {SCHEMA_VERSION}. Upgrade trtfleet."
         )
-    purposes = ("search", "placement", "anchor", "screen", "confirm")
+    purposes = ("search", "placement", "anchor", "screen", "confirm", "baseline")
     for column, allowed in (("status", STATUSES), ("purpose", purposes)):
         if row[column] not in allowed:
             raise InputError(

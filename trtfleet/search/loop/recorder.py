@@ -11,7 +11,7 @@ from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.faults import check_cached, machine_faults
 from trtfleet.records.io_types import typed_inputs, typed_outputs
-from trtfleet.records.trial import TrialResult
+from trtfleet.records.trial import LOG_NOTE, TrialResult
 from trtfleet.results.locations import without_secrets
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.resuming import provenance
@@ -78,11 +78,18 @@ class Recorder:
         if trial.has_graph() and trial.config.recipe.precision in QUANTIZED:
             regions = set(quantized_nodes(trial.rewritten()).values())
             row["quantized_regions"] = ",".join(sorted(regions))
-        if (serving := self._campaign.serving) and row["status"] == "ok":
+        if (
+            (serving := self._campaign.serving)
+            and row["status"] == "ok"
+            and trial.config.batch_sizes
+        ):
             row |= serving_columns(row, goal_of(trial.workload, serving))
         if trial.first_error and row["status"] in ("build_failed", "unsupported"):
             row["error"] = f"{trial.first_error}\nLeaving layers in float did not help."
             row["float_fallback"] = None
+        if outcome.log and row["status"] != "ok":
+            name = self._folder.store.write_log(trial.trial_id, outcome.log)
+            row["error"] = f"{row['error']}{LOG_NOTE.format(name)}"
         # The store would do so itself, but the log and the study show the error too.
         return {**row, "error": without_secrets(error)} if (error := row.get("error")) else row
 
@@ -94,7 +101,7 @@ class Recorder:
             store.write_layers(
                 trial.trial_id, outcome.layers, graph.sensitivity, quantized_nodes(graph)
             )
-        is_new = trial.purpose != "screen" and not trial.kept_engine
+        is_new = trial.purpose not in ("screen", "baseline") and not trial.kept_engine
         # A rebuilt contender's rank is open until all of its round is in.
         wanted = self._winners.wants_engine(row["config_id"]) or (
             trial.purpose == "confirm" and self._campaign.storage.keep_engines != "none"
