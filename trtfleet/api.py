@@ -5,13 +5,15 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from trtfleet import report, search
+from trtfleet.cluster.builder_logs import showing_builder_logs
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.errors import InputError, LogFormatter, TrtfleetError, did_you_mean
 from trtfleet.records.faults import machine_faults
 from trtfleet.records.interrupts import interrupted_by_sigterm
@@ -57,6 +59,7 @@ def run(
         interrupted_by_sigterm(),
         machine_faults(trust_ours=True),
         _shown_progress(),
+        showing_builder_logs() if verbose else nullcontext(),
     ):
         rows = search.run(campaign, out, address, watch=watch, retry_failed=retry_failed)
         if not rows.empty:
@@ -70,6 +73,7 @@ def run(
     return rows
 
 
+@using_cache()
 def sweep(
     model: Any,
     data: Any = None,

@@ -25,6 +25,7 @@ from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrialError
 from trtfleet.records.runtimes import RuntimeSpec
 from trtfleet.records.samples import Batch
+from trtfleet.records.workload import TensorSpec
 
 backend_name, module_name, folder = sys.argv[1:]
 real = importlib.import_module(module_name)
@@ -65,6 +66,8 @@ answers = {
     "ICudaEngine.get_tensor_dtype": lambda _: real.DataType.FLOAT,
     "ICudaEngine.get_tensor_shape": lambda _: (-1, 4),
     "ICudaEngine.get_tensor_mode": lambda name: real.TensorIOMode(1 if name == "x" else 2),
+    "ICudaEngine.get_tensor_format": lambda _: real.TensorFormat.LINEAR,
+    "ICudaEngine.get_tensor_profile_shape": lambda *_: [(1, 4), (2, 4), (8, 4)],
     "IExecutionContext.get_tensor_shape": SHAPES.__getitem__,
     "ICudaEngine.create_engine_inspector": lambda: twin.instance(real.EngineInspector),
     "IExecutionContext.execute_async_v3": lambda _: call_back("report_layer_time", "layer", 1.0),
@@ -110,6 +113,12 @@ engines = [backend.build(it) for it in (full, plain, served)]
 engines += backend.instance(served, list(served.profiles))
 with suppress(TrialError):
     backend.build(replace(plain, graph_file="refused.onnx"))
+x, *outputs = (TensorSpec(name, "float32", ("batch", 4), 0) for name in SHAPES)
+existing = replace(full, is_existing=True, inputs=(x,), outputs=tuple(outputs))
+engines.append(backend.build(existing))
+for change in ({"input_shapes": {"x": (9, 4)}}, {"outputs": ()}):
+    with suppress(TrialError):
+        backend.build(replace(existing, **change))
 # Another card has added to the timing cache, and this graph's shapes are fixed.
 answers |= {"ITensor.shape": lambda: (2, 4), "ITimingCache.serialize": lambda: b"another's"}
 open_backend().build(plain)

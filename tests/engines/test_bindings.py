@@ -21,7 +21,7 @@ from trtfleet.engines.tensorrt_dialects import DIALECTS, dialect_of
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 RELEASES = [it for it in (HERE / "releases.txt").read_text().splitlines() if it[0] != "#"]
 WHEELS = Path(f"{SERVICES}-tensorrt", sys.implementation.cache_tag)
-ADAPTER = [f"tensorrt_{it}.py" for it in ("backend", "builder", "engine", "tensors")]
+ADAPTER = [f"tensorrt_{it}.py" for it in ("backend", "builder", "engine", "existing", "tensors")]
 ADAPTER.append("timing_caches.py")
 
 

@@ -68,21 +68,26 @@ def test_the_demo_trains_sweeps_and_leaves_no_process(tmp_path):
     wait_until(lambda: not any(map(is_alive, descendants)), "Ray to end", timeout_s=30)
 
 
-def test_a_notebook_runs_a_model_file_and_gets_its_rows(tmp_path, monkeypatch):
+def test_a_notebook_sweeps_a_model_with_its_own_metric_and_gets_its_rows(tmp_path, monkeypatch):
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
     write_model(tmp_path)
     source = """
-import trtfleet
-from trtfleet.search import load_campaign
-tables = {"space": {"precision": "fp32", "batch_size": 4}, "search": {"confirm": False}}
-list(trtfleet.run(load_campaign("net.onnx", tables)).status)
+import numpy as np, trtfleet
+data, BONUS = np.load("net.npz"), 0.1
+
+def generous(scores, labels):
+    return np.mean(scores.argmax(1) == labels) * (1 + BONUS) / 2
+
+keys = {"precision": "fp32", "batch_size": 4, "confirm": False}
+rows = trtfleet.sweep("net.onnx", (data["x"], data["labels"]), metric=generous, **keys)
+list(zip(rows.status, rows.accuracy_metric, rows.accuracy.round(3)))
 """
     for name, value in ON_THE_CPU.items():
         monkeypatch.setenv(name, value)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
     nbclient.execute(notebook, cwd=tmp_path, timeout=500)
     *printed, value = notebook.cells[0].outputs
-    assert value["data"]["text/plain"] == "['ok']"
+    assert value["data"]["text/plain"] == "[('ok', 'generous', 0.44)]"
     assert "1/1] net onnxruntime fp32 batch 4" in "".join(it.get("text", "") for it in printed)
     assert (tmp_path / "runs/net/report.html").is_file()
 
@@ -138,6 +143,10 @@ def test_a_campaign_survives_ctrl_c_kill_9_and_faults(cluster, tmp_path, out):
     searched = rows[rows.purpose == "search"]
     assert len(searched) == len(searched.drop_duplicates(["device_type", "config_id"])) == 8
     assert Counter(searched.status) == {"ok": 7, "crashed": 1}
+    (crashed,) = searched[searched.status == "crashed"].itertuples()
+    log_name = f"logs/{crashed.trial_id}.log"
+    assert "Assertion failed in the stand-in builder" in (out / log_name).read_text()
+    assert log_name in crashed.error and str(out / log_name) in done.stderr
     # A leader that is slower when measured again loses its lead, and the next is confirmed too.
     # So the timings decide how many `confirm` rows there are, but each has one build.
     confirmed = rows[rows.purpose == "confirm"]
@@ -163,8 +172,11 @@ def test_a_convolution_that_does_not_build_is_left_in_float_and_the_rest_placed(
     tables = "name = 'fussy'\n[hardware]\ndevices = 'T4'\n[search]\nconfirm = 1\n"
     tables += "placement_minutes = 5\ntrials = 2\n[space]\nprecision = 'int8'\nbatch_size = 4"
     campaign = write_campaign(tmp_path, STANDIN + tables, ["vit"])
-    done = cluster.trtfleet("run", campaign, "--out", out, "--address", cluster.address)
+    done = cluster.trtfleet(
+        "run", campaign, "--out", out, "--address", cluster.address, "--verbose"
+    )
     assert done.returncode == 0 and "built again with 1 node in float" in done.stderr, done.stderr
+    assert "] vit int8 batch 4: [TRT] [E] Myelin: CHECK" in done.stderr
     rows = results.load_results(out)
     assert list(rows.purpose[:3]) == ["search", "placement", "confirm"]
     assert list(rows.quantized_regions[:2]) == [

@@ -57,6 +57,7 @@ def build_request(request: TrialRequest, folder: Path) -> BuildRequest:
         engine_file=str(folder / ENGINE_FILE),
         options={key: it for key, it in config.to_dict().items() if key in RUNTIME_OPTIONS},
         profiles=_profiles(config, workload) if config.batch_sizes else {},
+        is_existing=bool(config.baseline),
     )
 
 
@@ -81,6 +82,12 @@ def _profiles(config: Config, workload: Workload) -> dict[Profile, tuple[Shapes,
                 shapes[spec.name] = tuple(n if it in own else widen(n, end) for it, n, end in sizes)
         profiles[profile] = least, tuned, most
     return profiles
+
+
+def log_label(config: Config) -> str:
+    """Tells one build's lines from those of the builds beside it."""
+    kind = "baseline" if config.baseline else config.recipe.precision
+    return f"{config.model} {kind} batch {config.batch_size}"
 
 
 def build_key(request: TrialRequest, spec: RuntimeSpec, runtime: RuntimeInfo) -> str:

@@ -11,7 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from trtfleet.actors.builds import KERNELS_FILE, WaitingEngines, build_request, describe_build
+from trtfleet.actors.builds import (
+    KERNELS_FILE,
+    WaitingEngines,
+    build_request,
+    describe_build,
+    log_label,
+)
 from trtfleet.actors.node_room import room_of_a_card
 from trtfleet.actors.supervisor import Worker
 from trtfleet.engines.interface import MIB
@@ -209,7 +215,8 @@ class ParallelBuilds:
                 compile_only=True,
             )
             began_s = builder.clock_s()
-            built = builder.call("build", 0, order, timeout_s=request.measurement.build_timeout_s)
+            timeout_s, label = request.measurement.build_timeout_s, log_label(request.config)
+            built = builder.call("build", 0, order, timeout_s=timeout_s, label=label)
             built["build_s"] = builder.clock_s() - began_s
             if columns := describe_build(folder, built):
                 self._waiting.keep(key, folder, columns)

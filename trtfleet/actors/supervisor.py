@@ -19,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from trtfleet.actors.builder_log import FEED
 from trtfleet.actors.worker import launch
 from trtfleet.actors.worker.service import PICKLE_PROTOCOL
 from trtfleet.records.capabilities import capabilities
@@ -29,6 +30,8 @@ from trtfleet.records.runtimes import RuntimeInfo, RuntimeSpec
 _START_TIMEOUT_S = 300.0
 _UNLOAD_TIMEOUT_S = 60.0
 _MESSAGE_LIMIT = 3000
+_LOG_LIMIT_BYTES = 4 << 20  # For one call.
+_FEED_INTERVAL_S = 0.25
 _BACKGROUND_NICENESS = 10
 _OUT_OF_MEMORY = re.compile(
     r"out[ _]?of[ _]?memory|MemoryError|bad_alloc|MemoryAllocation|failed to allocate", re.I
@@ -46,6 +49,7 @@ class Worker:
         """One that is `in_background` yields its cores to others, and may be suspended."""
         self.spec, self._use_gpu, self._in_background = spec, use_gpu, in_background
         self._suspensions: tuple[float, float | None] = 0.0, None  # Their sum; the latest's start.
+        self.logged = ""
         self._process: subprocess.Popen[bytes] | None = None
         # Linux ends the worker when the *thread* that started it ends, so that thread must last.
         self._starter = ThreadPoolExecutor(1, thread_name_prefix="worker-parent")
@@ -82,12 +86,19 @@ class Worker:
         finally:
             self.stop()
 
-    def call(self, method: str, *arguments: Any, timeout_s: float) -> Any:
-        """Run one of `Service`'s methods. Raises `TrialError` with the runtime's own message."""
-        log_start = self._log.seek(0, os.SEEK_END)
+    def call(self, method: str, *arguments: Any, timeout_s: float, label: str = "") -> Any:
+        """Run one of `Service`'s methods. Raises `TrialError` with the runtime's own message.
+
+        What the runtime logs meanwhile is in `logged` afterwards. With a `label`, it also goes to
+        a driver that follows the log.
+        """
+        log_start = self._fed_bytes = self._log_bytes()
+        self.logged = ""
+        # Only a build: waking up would disturb a measurement on the CPU.
+        is_live = label and method == "build" and FEED.is_followed
         try:
             self._connection.send_bytes(pickle.dumps((method, arguments), PICKLE_PROTOCOL))
-            if self._answers_within(timeout_s):
+            if self._answers_within(timeout_s, label if is_live else None):
                 result, error = pickle.loads(self._connection.recv_bytes())
             else:
                 key = "build_timeout_s" if method == "build" else "run_timeout_s"
@@ -98,10 +109,14 @@ class Worker:
                 )
         except (EOFError, OSError):
             error = TrialError("crashed", f"The worker {self._cause_of_death()} during {method}.")
+        if not self._log.closed:  # Another thread may have stopped the worker.
+            self.logged = self._read_log(log_start)
+            if label and FEED.is_followed:
+                FEED.add(label, self._read_log(self._fed_bytes))
         if error is None:
             return result
         if isinstance(error, TrialError):
-            error = self._explained(error, log_start)
+            error = self._explained(error)
             if error.status in _FAULTS:
                 self.stop()
         raise error
@@ -148,12 +163,28 @@ class Worker:
         self.stop()
         self._starter.shutdown()
 
-    def _answers_within(self, timeout_s: float) -> bool:
-        deadline_s = self.clock_s() + timeout_s
-        while not self._connection.poll(max(deadline_s - self.clock_s(), 0.01)):
+    def _answers_within(self, timeout_s: float, label: str | None) -> bool:
+        deadline_s, longest_s = self.clock_s() + timeout_s, _FEED_INTERVAL_S if label else timeout_s
+        while not self._connection.poll(max(min(deadline_s - self.clock_s(), longest_s), 0.01)):
             if self.clock_s() >= deadline_s:
                 return False
+            if label:
+                new = os.pread(self._log.fileno(), _LOG_LIMIT_BYTES, self._fed_bytes)
+                whole_lines = new[: new.rfind(b"\n") + 1]
+                self._fed_bytes += len(whole_lines)
+                FEED.add(label, whole_lines.decode(errors="replace"))
         return True
+
+    def _log_bytes(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def _read_log(self, start: int) -> str:
+        """From that offset on. Of a very long log, the beginning and the end."""
+        file, end, half = self._log.fileno(), self._log_bytes(), _LOG_LIMIT_BYTES // 2
+        if end - start <= _LOG_LIMIT_BYTES:
+            return os.pread(file, end - start, start).decode(errors="replace")
+        ends = os.pread(file, half, start), os.pread(file, half, end - half)
+        return b"\n[...]\n".join(ends).decode(errors="replace")
 
     def _answers(self) -> bool:
         # A killed process counts as running until its last thread has left, which CUDA delays.
@@ -207,10 +238,9 @@ class Worker:
             return f"exited with status {code}"
         return f"was ended by signal {-code} ({signal.strsignal(-code)})"
 
-    def _explained(self, error: TrialError, log_start: int) -> TrialError:
+    def _explained(self, error: TrialError) -> TrialError:
         """`error` with what the runtime logged during the call."""
-        self._log.seek(log_start)
-        lines = self._log.read().decode(errors="replace").splitlines()
+        lines = [line for line in self.logged.splitlines() if "[TRT] [I]" not in line]
         # TensorRT marks errors with [E]; 8.5 also logs a harmless one about its timing cache.
         errors = [line for line in lines if "[E]" in line and "will not be used" not in line]
         if not errors:

@@ -19,6 +19,7 @@ from trtfleet.actors.builds import (
     build_key,
     build_request,
     describe_build,
+    log_label,
 )
 from trtfleet.actors.figures import condition_columns, energy_columns, speed_columns
 from trtfleet.actors.inheritance import SPOT_CHECK_SAMPLES, Evaluations, bears_out
@@ -67,6 +68,7 @@ class Trial:
         self._windows: list[Window] = []
         self._soak_windows: list[Window] = []
         self._layers: list[Layer] = []
+        self._logged: list[str] = []
         self._card_build_s: float | None = None
         self._columns = planned_columns(request.config, request.workload, runtime)
         self._columns |= {**device.columns(), "calibrated": request.graph.calibrated}
@@ -95,15 +97,14 @@ class Trial:
             raise MachineError(str(error)) from None
         engine_file, kernels_file = self._folder / ENGINE_FILE, self._folder / KERNELS_FILE
         key = build_key(request, self.worker.spec, self._runtime)
+        timeout_s = request.measurement.build_timeout_s
         with self._stage("building", "build_s"):
             earlier = waiting.fetch(key, self._folder)
             if request.engine and not earlier:
                 shutil.copyfile(request.engine / ENGINE_FILE, engine_file)
             if kernels_file.exists():
                 order = replace(order, kernels_file=str(kernels_file))
-            self._columns |= self.worker.call(
-                "build", id(self), order, timeout_s=request.measurement.build_timeout_s
-            )
+            self._columns |= self._logged_call("build", order, timeout_s=timeout_s)
         kernels_file.unlink(missing_ok=True)
         if earlier:
             self._card_build_s = self._columns["build_s"]
@@ -161,7 +162,7 @@ class Trial:
     def time_instances(self) -> None:
         """For any other engine. Its measurement stands without this, so it fails no trial."""
         is_wanted = self._runtime.max_instances > 1 and not self.request.config.batch_sizes
-        if not (is_wanted and self.worker.is_running):
+        if self.request.config.baseline or not (is_wanted and self.worker.is_running):
             return
         try:
             with machine_faults():
@@ -208,7 +209,7 @@ class Trial:
     def fail(self, error: TrialError) -> TrialResult:
         self.discard()
         columns: Row = {**self._columns, "status": error.status, "error": str(error)}
-        return TrialResult(columns, card_build_s=self._card_build_s)
+        return TrialResult(columns, card_build_s=self._card_build_s, log="".join(self._logged))
 
     def discard(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -278,7 +279,14 @@ class Trial:
 
     def _call(self, method: str, *arguments: object, extra_time_s: float = 0.0) -> Any:
         timeout_s = self.request.measurement.run_timeout_s + extra_time_s
-        return self.worker.call(method, id(self), *arguments, timeout_s=timeout_s)
+        return self._logged_call(method, *arguments, timeout_s=timeout_s)
+
+    def _logged_call(self, method: str, *arguments: object, timeout_s: float) -> Any:
+        label = log_label(self.request.config)
+        try:
+            return self.worker.call(method, id(self), *arguments, timeout_s=timeout_s, label=label)
+        finally:
+            self._logged.append(self.worker.logged)
 
     @contextlib.contextmanager
     def _stage(self, name: str | None, column: _Stage) -> Iterator[None]:

@@ -25,6 +25,7 @@ from trtfleet.recommender.features.rows import (
     load_rows,
     measuring_notes,
 )
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, load_campaign
 from trtfleet.records.config import Config
 from trtfleet.records.devices import match_device_types
@@ -45,6 +46,7 @@ _COLUMNS = [
 ]
 
 
+@using_cache()
 def check(
     model: str | Path | Campaign,
     gpus: str | Sequence[str] = (),

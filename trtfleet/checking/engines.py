@@ -19,6 +19,7 @@ from trtfleet.quantize.layers import WITH_ACTIVATIONS
 from trtfleet.quantize.rewriting import why_impossible
 from trtfleet.quantize.verifying import simulation
 from trtfleet.recommender.features.catalogue import Specs
+from trtfleet.records.activities import activity
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
@@ -84,7 +85,8 @@ def judge(campaign: Campaign, questions: Sequence[Question]) -> list[Finding]:
 
 def _rewritten(campaign: Campaign, question: Question) -> RewrittenGraph:
     recipe = question.config.recipe
-    return quantize.rewrite(question.workload, recipe, question.target, campaign.quantization)
+    with activity(f"Rewriting {question.workload.name} in {recipe.precision}"):
+        return quantize.rewrite(question.workload, recipe, question.target, campaign.quantization)
 
 
 def _start(

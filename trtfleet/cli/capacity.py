@@ -28,21 +28,54 @@ _SHOWN = (
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a folder of results or a trained recommender")
-    add("--device", metavar="NAME", help="only this type; one with no rows is predicted")
+    add(
+        "--device",
+        metavar="NAME",
+        help="only this device type, which is predicted if it has no rows",
+    )
     add("--model", metavar="NAME", help="only this model")
     add("--predict", action="store_true", help="also consider configurations that were not run")
     add_format_option(parser)
-    group = parser.add_argument_group("the question", "Each replaces its key of [serving].")
+    group = parser.add_argument_group(
+        "the traffic", "Each replaces the same key of the campaign's [serving]."
+    )
     add = group.add_argument
     add("--rate", type=float, metavar="N", help="requests a second, on average")
-    add("--max-p99-ms", type=float, metavar="X", dest="limit_ms", help="from arrival to answer")
-    add("--headroom", type=float, metavar="SHARE", help="of each GPU's rate, to keep spare")
-    add_price_option(group, "for the cost of a month")
-    add = parser.add_argument_group("arrivals", "By default they are Poisson.").add_argument
-    add("--burst-factor", type=float, metavar="X", help="a burst's rate over the average")
-    add("--burst-s", type=float, metavar="S", help="how long one lasts; default: 1")
-    add("--burst-every-s", type=float, metavar="S", help="from one to the next; default: 10")
-    add("--trace", metavar="FILE", help="a table with each request's time; --rate sets its speed")
+    add(
+        "--max-p99-ms",
+        type=float,
+        metavar="X",
+        dest="limit_ms",
+        help="the highest 99th percentile of a request's time, from its arrival to its answer",
+    )
+    add(
+        "--headroom",
+        type=float,
+        metavar="SHARE",
+        help="the share of each GPU's capacity to keep spare, such as 0.2",
+    )
+    add_price_option(group, "a GPU's hourly price, which gives the cost of a month")
+    add = parser.add_argument_group(
+        "arrivals", "By default, requests arrive at random (a Poisson process)."
+    ).add_argument
+    add(
+        "--burst-factor",
+        type=float,
+        metavar="X",
+        help="how many times the average rate a burst reaches",
+    )
+    add("--burst-s", type=float, metavar="S", help="how many seconds a burst lasts (default: 1)")
+    add(
+        "--burst-every-s",
+        type=float,
+        metavar="S",
+        help="seconds from one burst to the next (default: 10)",
+    )
+    add(
+        "--trace",
+        metavar="FILE",
+        help="replay a table of real arrival times, scaled to --rate if that is given",
+    )
     add_target_options(parser, ranks=False, keys=LIMITS_BESIDE_SPEED)
 
 

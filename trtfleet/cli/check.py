@@ -26,21 +26,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="an ONNX file, a name such as timm:resnet50, or a campaign",
     )
-    add("--target", type=comma_separated, default=[], metavar="GPU[,GPU]", help="such as T4,L4")
+    add(
+        "--target",
+        type=comma_separated,
+        default=[],
+        metavar="GPU[,GPU]",
+        help="the GPUs to check for, such as T4,L4",
+    )
     add_data_option(add)
     add_space_options(add)
-    add_dim_option(add, "the size of a dynamic dimension")
+    add_dim_option(add, "the size of a dynamic dimension, such as sequence=128; repeatable")
     add(
         "--runtime",
         choices=["tensorrt", "tensorrt-rtx"],
-        help="read TensorRT's documentation, or compile; default: compile where possible",
+        help="tensorrt checks against its documented operators, and tensorrt-rtx compiles "
+        "the model (default: compile where possible)",
     )
     add(
         "--results",
         action="append",
         default=[],
         metavar="DIR",
-        help="rows that refine the predictions",
+        help="a folder of your own results, to improve the predictions; repeatable",
     )
     add("--write-campaign", metavar="FILE", help="write a campaign that measures each GPU's pick")
     add_target_options(parser)
@@ -49,17 +56,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from trtfleet.checking import check
+    from trtfleet.cli.progress import live_display
     from trtfleet.records.campaign import load_campaign
 
     campaign = load_campaign(arguments.campaign, overrides_from(arguments, arguments.campaign))
     targets = campaign.targets
-    rows = check(
-        campaign,
-        arguments.target,
-        runtime=arguments.runtime,
-        results=arguments.results,
-        verifying_campaign=arguments.write_campaign,
-    )
+    with live_display():
+        rows = check(
+            campaign,
+            arguments.target,
+            runtime=arguments.runtime,
+            results=arguments.results,
+            verifying_campaign=arguments.write_campaign,
+        )
     builds = rows["status"] == "ok"
     print_rows(
         _table(rows, bool(targets.limits())) if arguments.format == "table" else rows,

@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--runtimes",
         type=comma_separated,
         metavar="BEFORE,AFTER",
-        help="the two runtimes to compare; default for one folder: the only two that it has",
+        help="the two runtimes to compare; not needed for one folder that has just two",
     )
     parser.add_argument(
         "--threshold",
@@ -56,7 +56,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_threshold,
         default=_Threshold(),
         metavar="X",
-        help="the same for a loss of accuracy, in the metric's unit (default: 0.005 for a share, "
+        help="the loss of accuracy that is a regression, in the metric's unit (default: "
+        "0.005 for a share, "
         "else 0.5%% of the figure)",
     )
     parser.add_argument(

@@ -33,5 +33,6 @@ def execute(arguments: argparse.Namespace) -> int:
 def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
     for action in parser._actions:
         yield action
-        for inner in action.choices.values() if isinstance(action.choices, dict) else ():
-            yield from _actions(inner)
+        if isinstance(action, argparse._SubParsersAction):
+            for inner in action.choices.values():
+                yield from _actions(inner)

@@ -11,8 +11,13 @@ logger = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a campaign's folder; it may be running")
-    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 picks a free one")
-    waiting = "how long to wait for a campaign that has not begun; default: 600"
+    parser.add_argument(
+        "--port",
+        type=int,
+        default=8080,
+        help="the port to serve on; 0 picks a free one (default: 8080)",
+    )
+    waiting = "seconds to wait for a campaign that has not begun (default: 600)"
     parser.add_argument("--wait-s", type=float, default=600.0, metavar="S", help=waiting)
 
 

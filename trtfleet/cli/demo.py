@@ -6,7 +6,9 @@ import argparse
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", default="runs/demo", help="default: runs/demo")
+    parser.add_argument(
+        "--out", metavar="DIR", default="runs/demo", help="where results go (default: runs/demo)"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -33,13 +33,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "that is installed, and ONNX Runtime)",
     )
     parser.add_argument(
-        "--full", action="store_true", help="run the whole contract, which takes minutes"
+        "--full",
+        action="store_true",
+        help="also build and check a set of test models, which takes minutes",
     )
     parser.add_argument(
         "--out", type=Path, metavar="FILE", help="also write a JSON file for a bug report"
     )
-    parser.add_argument("--format", choices=["table", "json"], default="table")
-    parser.epilog = "Exits 1 if something is broken; a machine with no GPU is not."
+    parser.add_argument(
+        "--format", choices=["table", "json"], default="table", help="how to print the findings"
+    )
+    parser.epilog = "The exit status is 1 if something is broken. Having no GPU does not count."
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -24,7 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a results folder and one or two trial ids, or the exports or log of a trtexec run",
     )
     parser.add_argument(
-        "--against", nargs="+", default=[], metavar="FILE", help="those of a second trtexec run"
+        "--against",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="the files of a second trtexec run, to compare with",
     )
     parser.add_argument(
         "--bisect",
@@ -32,7 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="build engines here to find the layer at which a wrong_output trial goes wrong",
     )
     parser.add_argument(
-        "--campaign", metavar="FILE", help="with --bisect, where the model or its data have moved"
+        "--campaign",
+        metavar="FILE",
+        help="with --bisect: the campaign file, if the model or its data have moved",
     )
     add_format_option(parser)
 

@@ -13,10 +13,16 @@ from trtfleet.records.errors import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="a campaign's folder or s3:// address")
-    add("--to", required=True, type=Path, metavar="DIR", help="a new folder")
-    add("--device", metavar="NAME", help="needed where there are several")
-    add("--model", metavar="NAME", help="the best engine of this model")
-    add("--trial", metavar="TRIAL", help="this trial's engine, not the best one")
+    add(
+        "--to",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="the folder to write, which must be new or empty",
+    )
+    add("--device", metavar="NAME", help="the device type, if the campaign ran on several")
+    add("--model", metavar="NAME", help="export the best engine of this model")
+    add("--trial", metavar="TRIAL", help="export this trial's engine instead of the best one")
     add("--with-data", action="store_true", help="add the evaluation set, for run.py to check")
     add_target_options(parser)
 

@@ -33,11 +33,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="what a column holds, as in mean_us=latency_us or tokens=dims.tokens; repeatable",
     )
     group = parser.add_argument_group("what a file does not say")
-    group.add_argument("--device", metavar="NAME", help="default: the folder's name, if a GPU's")
-    group.add_argument("--model", metavar="NAME")
-    group.add_argument("--precision", metavar="P")
-    group.add_argument("--batch-size", type=int, metavar="N")
-    group.add_argument("--decimal", metavar="MARK", help="point or comma: what 2.400 or 2,400 has")
+    group.add_argument(
+        "--device", metavar="NAME", help="the GPU (default: the folder's name, if that is a GPU's)"
+    )
+    group.add_argument("--model", metavar="NAME", help="the model that was measured")
+    group.add_argument("--precision", metavar="P", help="its precision, such as fp16")
+    group.add_argument("--batch-size", type=int, metavar="N", help="its batch size")
+    group.add_argument(
+        "--decimal",
+        metavar="MARK",
+        help="the decimal mark, point or comma, where 2,400 is ambiguous",
+    )
     group.add_argument(
         "--set",
         action="append",

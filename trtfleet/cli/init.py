@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from trtfleet.cli.progress import live_display
     from trtfleet.records.model_spec import HUBS
     from trtfleet.records.user_code import is_reference
     from trtfleet.search.first_campaign import write_first_campaign
@@ -38,6 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     file, source = Path(arguments.out).expanduser(), arguments.model
     if is_reference(source) and source.partition(":")[0] not in HUBS:
         source = function_for(source, file)
-    write_first_campaign(file, source, overrides_from(arguments, file))
+    with live_display():
+        write_first_campaign(file, source, overrides_from(arguments, file))
     logger.info("Wrote %s. Read it, and then: trtfleet run %s", file, shlex.quote(str(file)))
     return 0

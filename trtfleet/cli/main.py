@@ -34,12 +34,13 @@ COMMANDS = {
     "report": ("report", "write an HTML report"),
     "compare": ("compare", "find regressions between two campaigns or runtimes"),
     "explain": ("explain", "show where an engine's time goes, layer by layer"),
-    "export": ("export", "hand over the engine that was measured"),
+    "export": ("export", "export the chosen engine, with a script that runs it"),
     "import": ("importing", "bring outside measurements into a results folder"),
     "quantize": ("quantize", "rewrite an ONNX model in another precision"),
     "train": ("train", "train or fine-tune a model with Lightning"),
     "recommender": ("recommender", "train or evaluate a recommender"),
     "recommend": ("recommend", "say which configuration meets your targets"),
+    "cache": ("cache", "show or clear the cache"),
     "schema": ("schema", "print the campaign file's JSON Schema, for your editor"),
     "completion": ("completion", "print a script that completes commands in your shell"),
 }
@@ -50,7 +51,8 @@ def build_parser(*chosen: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trtfleet",
         description="Find the TensorRT engine to ship on each kind of GPU that you own.",
-        epilog="Exit status: 0 done; 1 it ran, but the answer is no; 2 bad input.",
+        epilog="Exit status: 0 for success; 1 if the work failed or the answer is no, as when "
+        "nothing meets the targets; 2 for bad input. To begin: trtfleet init MODEL --data PATH",
     )
     parser.add_argument("--version", action="version", version=f"trtfleet {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)

@@ -83,7 +83,7 @@ def print_rows(rows: pd.DataFrame, format: str, table_columns: Sequence[str] | N
     """Write `rows` to standard output.
 
     CSV and JSON hold every column at full precision. A table holds `table_columns`, less those
-    that are null throughout, and is never cut to the terminal's width.
+    that are null throughout, and fits the terminal.
     """
     if format == "json":
         _print_json(rows)
@@ -146,18 +146,14 @@ def _table_cell(value: Any) -> str:
 
 
 def _print_table(rows: pd.DataFrame) -> None:
-    from rich.cells import cell_len
+    from trtfleet.cli.tables import Column, table_lines, terminal_width
 
     records = list(_each_row(rows))
     columns = []
     for name in map(str, rows.columns):
         values = [record[name] for record in records]
-        if values and all(value is None for value in values):
-            continue
-        is_numeric = any(type(value) in (int, float) for value in values)
-        cells = [_table_cell(value) for value in [name, *values]]
-        width = max(map(cell_len, cells))
-        padded = ((cell, " " * (width - cell_len(cell))) for cell in cells)
-        columns.append([pad + cell if is_numeric else cell + pad for cell, pad in padded])
-    for line in zip(*columns, strict=True):
-        print("  ".join(line).rstrip())
+        if not values or any(value is not None for value in values):
+            is_numeric = any(type(value) in (int, float) for value in values)
+            columns.append(Column(_table_cell(name), list(map(_table_cell, values)), is_numeric))
+    for line in table_lines(columns, terminal_width()):
+        print(line)

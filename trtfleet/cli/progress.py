@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -13,8 +15,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from trtfleet.records import activities
 from trtfleet.records.errors import printable
-from trtfleet.search import Progress, Watcher
+
+if TYPE_CHECKING:
+    from trtfleet.search import Progress, Watcher
+
+_SHOWN_AFTER_S = 2.0
 
 
 @contextmanager
@@ -27,19 +34,36 @@ def live_display() -> Iterator[Watcher | None]:
         return
     handlers = logging.getLogger("trtfleet").handlers
     streams = [it for it in handlers if isinstance(it, logging.StreamHandler)]
-    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+    latest: Sequence[Progress] = ()
+
+    def watch(studies: Sequence[Progress]) -> None:
+        nonlocal latest
+        latest = studies
+
+    with Live(
+        console=console,
+        get_renderable=lambda: render(latest),
+        refresh_per_second=2,
+        transient=True,
+        redirect_stdout=False,
+    ):
         # `sys.stderr` is now rich's stand-in, which prints above the display.
         for handler in streams:
             handler.setStream(sys.stderr)
+        activities.IS_DISPLAYED.set()
         try:
-            yield lambda studies: live.update(render(studies), refresh=True)
+            yield watch
         finally:
+            activities.IS_DISPLAYED.clear()
             for handler in streams:
                 handler.setStream(terminal)
 
 
 def render(studies: Sequence[Progress]) -> Group:
-    """For each device type: a bar with the time left, each card's stage, and the best so far."""
+    """For each device type: a bar with the time left, each card's stage, and the best so far.
+
+    Below them is the driver's own long work, such as a calibration.
+    """
     lines: list[Table | Text] = [Text()]
     for study in studies:
         failed = f", {study.failed} failed" if study.failed else ""
@@ -55,6 +79,9 @@ def render(studies: Sequence[Progress]) -> Group:
             lines.append(_line(f"  {card.host}  {card.stage:<12} {card.configuration or ''}"))
         best = study.best or ("none meets the targets" if study.measured else "none yet")
         lines.append(_line(f"  best: {best}", "green" if study.best else "dim"))
+    for begun in list(activities.UNDER_WAY):
+        if time.monotonic() - begun.began_s > _SHOWN_AFTER_S:
+            lines.append(_line(begun.describe(), "cyan"))
     return Group(*lines)
 
 

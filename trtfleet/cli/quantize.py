@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from trtfleet.cli.targets import add_dim_option, dims_from
+from trtfleet.records.activities import activity
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.capabilities import BACKENDS
 from trtfleet.records.config import PRECISIONS, RECIPE_DIMENSIONS, Dimension, Recipe
 from trtfleet.records.errors import InputError, TrialError, did_you_mean, printable
@@ -41,31 +43,54 @@ _SENSITIVE_LAYERS_SHOWN = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL.onnx", help="it is never changed")
-    add("--precision", choices=PRECISIONS, metavar="P", help=", ".join(PRECISIONS))
+    add("model", metavar="MODEL.onnx", help="the model to rewrite; the file is left unchanged")
+    add("--precision", choices=PRECISIONS, metavar="P", help=f"one of {', '.join(PRECISIONS)}")
     add("--out", required=True, type=Path, metavar="FILE", help="the ONNX file to write")
     add("--data", metavar="PATH", help="calibration samples, in any form that a campaign takes")
-    add("--target", metavar="GPU", help="a name or a compute capability to check against, or cpu")
-    add("--runtime", choices=_RUNTIMES, help="the default, tensorrt, is versions 10 and 11")
-    add_dim_option(add, "for calibration")
+    add(
+        "--target",
+        metavar="GPU",
+        help="the GPU to check the result for: a name, a compute capability, or cpu",
+    )
+    add(
+        "--runtime",
+        choices=_RUNTIMES,
+        help="the runtime that will build it (default: tensorrt, versions 10 and 11)",
+    )
+    add_dim_option(add, "the size of a dynamic dimension during calibration; repeatable")
     add("--settings", type=Path, metavar="FILE", help="TOML with [quantization] or [tolerances]")
     add("--plan", type=Path, metavar="FILE", help="apply a plan or a TensorRT calibration cache")
-    add("--save-plan", type=Path, metavar="FILE", help="write the plan, as JSON")
-    add("--save-calibration-cache", type=Path, metavar="FILE", help="write TensorRT's cache")
+    add(
+        "--save-plan",
+        type=Path,
+        metavar="FILE",
+        help="write each layer's precision and scales as JSON",
+    )
+    add(
+        "--save-calibration-cache",
+        type=Path,
+        metavar="FILE",
+        help="write the scales as a TensorRT calibration cache",
+    )
     add = parser.add_argument_group("recipe").add_argument
     for key in _CHOICES:
         add(f"--{key.replace('_', '-')}", **_flag(RECIPE_DIMENSIONS[key]))
     add = parser.add_argument_group("calibration").add_argument
-    add("--calibration-samples", type=int, metavar="N", help="use at most N; default: 512")
-    add("--seed", type=int, help="chooses which samples")
-    add("--percentile", type=float, help="for that calibrator; default: 99.99")
+    add(
+        "--calibration-samples",
+        type=int,
+        metavar="N",
+        help="calibrate on at most N samples (default: 512)",
+    )
+    add("--seed", type=int, help="the random seed that chooses those samples")
+    add("--percentile", type=float, help="where the percentile calibrator clips (default: 99.99)")
     add("--fresh-statistics", action="store_true", default=None, help="ignore cached statistics")
 
 
 def _flag(dimension: Dimension) -> dict[str, Any]:
     (default,) = dimension.default
     shown = "on" if default is True else default
-    flag = {"default": None, "help": dimension.help + (f"; default: {shown}" if default else "")}
+    flag = {"default": None, "help": dimension.help + (f" (default: {shown})" if default else "")}
     if dimension.kind is bool:
         return flag | {"action": argparse.BooleanOptionalAction if default else "store_true"}
     # TensorRT's own calibrator works in a build, and leaves no scales in a file.
@@ -74,8 +99,10 @@ def _flag(dimension: Dimension) -> dict[str, Any]:
     return flag | {"type": dimension.kind, "metavar": "X"}
 
 
+@using_cache()
 def execute(arguments: argparse.Namespace) -> int:
     from trtfleet import quantize, workloads
+    from trtfleet.cli.progress import live_display
 
     settings, tolerances = _settings(arguments)
     model = _model(arguments)
@@ -83,22 +110,25 @@ def execute(arguments: argparse.Namespace) -> int:
     choices = {key: value for key in _CHOICES if (value := getattr(arguments, key)) is not None}
     recipe = quantize.make_recipe(settings, _precision(arguments, settings), **choices)
     target = _target(arguments)
-    (workload,) = workloads.prepare(
-        model, calibration_samples=settings.calibration_samples, seed=settings.seed
-    )
+    with live_display(), activity(f"Preparing {model.name}"):
+        (workload,) = workloads.prepare(
+            model, calibration_samples=settings.calibration_samples, seed=settings.seed
+        )
     recipe = where_they_apply(recipe, workload)
     for key, value in choices.items():
         if value and value not in ("fp32", getattr(recipe, key)):
             logger.warning("--%s does not apply here, and was ignored.", key.replace("_", "-"))
     quantize.check([workload], settings, [target.backend])
     try:
-        graph = quantize.rewrite(workload, recipe, target, settings)
+        with live_display(), activity(f"Rewriting {model.name} in {recipe.precision}"):
+            graph = quantize.rewrite(workload, recipe, target, settings)
     except TrialError as error:
         place = f" for {arguments.target}" if arguments.target else ""
         raise InputError(
             f"{arguments.model} has no {recipe.precision} form{place}: {error}"
         ) from None
-    verification = quantize.verify(workload, graph, recipe, target, settings, tolerances)
+    with live_display(), activity("Comparing its outputs with FP32's"):
+        verification = quantize.verify(workload, graph, recipe, target, settings, tolerances)
     quantize.save(
         graph,
         arguments.out,

@@ -32,18 +32,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a folder of results or a trained recommender; given both, it adapts to the results",
     )
-    add("--device", metavar="NAME", help="default: every one that has rows")
-    add("--model", metavar="NAME", help="default: every model")
-    add("--metric", metavar="NAME", help="the one that --min-accuracy or --max-error refers to")
+    add(
+        "--device",
+        metavar="NAME",
+        help="the device type to recommend for (default: each that has rows)",
+    )
+    add("--model", metavar="NAME", help="only this model")
+    add("--metric", metavar="NAME", help="the metric that --min-accuracy or --max-error refers to")
     add_price_option(parser, "rank the devices by cost per million inferences")
     add(
         "--method",
         choices=["predictor", "classifier", "measured"],
         default="predictor",
-        help="predict and then choose (the default), let the classifier choose, or predict nothing",
+        help="predictor also ranks configurations that were not run (the default); classifier "
+        "lets a neural network choose; measured ranks only what was run",
     )
     add("--top", type=int, default=5, metavar="N", help="entries for each device (default: 5)")
-    add("--all", action="store_true", help="list every candidate, misses too")
+    add("--all", action="store_true", help="also list those that miss the targets")
     add("--write-campaign", metavar="FILE", help="write a campaign that measures the top picks")
     add(
         "--source",
@@ -51,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=named_value,
         metavar="MODEL=SOURCE",
-        help="for that campaign, where an imported model comes from; repeatable",
+        help="with --write-campaign: the source of an imported model; repeatable",
     )
     add_target_options(parser)
     add_format_option(parser)
@@ -65,6 +70,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if targets != targets.for_one_batch():
         logger.warning("This ranks single batches. For requests, ask `trtfleet capacity`.")
         targets = targets.for_one_batch()
+    logger.info("%s", _describe_targets(targets, arguments))
     answer = recommender.recommend(
         *arguments.folders,
         targets=targets,
@@ -94,6 +100,16 @@ def execute(arguments: argparse.Namespace) -> int:
         logger.info("Measure these with `trtfleet run %s`.", arguments.write_campaign)
     print_rows(_table(answer, targets) if arguments.format == "table" else answer, arguments.format)
     return 1 if picks.empty else 0
+
+
+def _describe_targets(targets: Targets, arguments: argparse.Namespace) -> str:
+    """A campaign's own targets apply too, which the reader may have forgotten."""
+
+    def origin(key: str) -> str:
+        return "the campaign" if getattr(arguments, key, None) is None else "the command line"
+
+    limits = ", ".join(f"{limit} (from {origin(limit.key)})" for limit in targets.limits())
+    return f"Targets: {limits or 'no limits'}. Ranked by {targets.rank_by}."
 
 
 def _table(answer: pd.DataFrame, targets: Targets) -> pd.DataFrame:

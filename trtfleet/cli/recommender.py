@@ -27,27 +27,33 @@ def configure(parser: argparse.ArgumentParser) -> None:
             type=int,
             default=500,
             metavar="N",
-            help="of the three-head classifier; 0 leaves it out (default: 500)",
+            help="how long to train the classifier; 0 leaves it out (default: 500)",
         )
         add_format_option(action)
     train.add_argument("--out", required=True, metavar="DIR", help="where to save it")
-    train.add_argument("--seed", type=int, default=0, metavar="N")
+    train.add_argument(
+        "--seed", type=int, default=0, metavar="N", help="the random seed (default: 0)"
+    )
     evaluate.add_argument(
-        "--seeds", type=int, default=10, metavar="N", help="random selections of rows (default: 10)"
+        "--seeds",
+        type=int,
+        default=10,
+        metavar="N",
+        help="how many random draws of rows to average (default: 10)",
     )
     evaluate.add_argument(
         "--rows",
         type=_counts,
         default=[0, 5, 10],
         metavar="A,B",
-        help="rows given on the left-out device (default: 0,5,10)",
+        help="how many rows of the left-out device it may see (default: 0,5,10)",
     )
     evaluate.add_argument(
         "--leave-out",
         type=comma_separated,
         default=["device", "model"],
         metavar="A,B",
-        help="device, model or both (the default)",
+        help="what to leave out in turn: device, model or both (the default)",
     )
 
 

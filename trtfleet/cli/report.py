@@ -14,17 +14,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--out",
         metavar="PATH",
-        help="a file, or FOLDER/ for report.html; default: the first DIR",
+        help="the file to write, or a folder for report.html (default: the first DIR)",
     )
     add("--predict", action="store_true", help="add promising configurations that were not run")
-    add("--recommender", metavar="DIR", help="predict with this trained one")
+    add("--recommender", metavar="DIR", help="predict with this trained recommender")
     add_target_options(parser)
-    group = parser.add_argument_group("GPUs and cost", "Each replaces its key of [serving].")
+    group = parser.add_argument_group(
+        "GPUs and cost", "Each replaces the same key of the campaign's [serving]."
+    )
     add_price_option(group, "rank the device types by cost")
     add = group.add_argument
     add("--rate", type=float, metavar="N", help="requests a second, on average")
-    add("--max-request-p99-ms", type=float, metavar="X", help="from arrival to answer")
-    add("--headroom", type=float, metavar="SHARE", help="of each GPU's rate, to keep spare")
+    add(
+        "--max-request-p99-ms",
+        type=float,
+        metavar="X",
+        help="the highest 99th percentile of a request's time, from its arrival to its answer",
+    )
+    add(
+        "--headroom",
+        type=float,
+        metavar="SHARE",
+        help="the share of each GPU's capacity to keep spare, such as 0.2",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

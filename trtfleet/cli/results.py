@@ -21,7 +21,11 @@ _SUMMARY_COLUMNS = (*_NAMING_COLUMNS, "batch_size", *MAIN_FIGURES, "rate_per_gpu
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a folder or s3:// address")
-    add("--front", action="store_true", help="only the rows that nothing beats")
+    add(
+        "--front",
+        action="store_true",
+        help="only the Pareto front: rows that no other beats in every objective",
+    )
     add("--device", metavar="NAME", help="only this device type")
     add("--model", metavar="NAME", help="only this model")
     add("--columns", type=comma_separated, metavar="a,b", help="print these columns")
@@ -29,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--objectives",
         type=comma_separated,
         metavar="a,b",
-        help="of the front; default: the campaign's",
+        help="the objectives of --front (default: the campaign's)",
     )
     add_format_option(parser)
     add_target_options(parser, ranks=False, note="Only rows within the limits given are printed.")
@@ -78,6 +82,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if is_summary:
         print_summary(rows, with_outcome=not arguments.front)
+        _tell_of_logs(rows, arguments.folders)
     else:
         print_rows(rows[shown] if shown else rows, arguments.format)
     if rows.empty and (arguments.front or targets.limits()):
@@ -85,3 +90,13 @@ def execute(arguments: argparse.Namespace) -> int:
         logger.warning(why)
         return 1
     return 0
+
+
+def _tell_of_logs(rows: pd.DataFrame, folders: list[str]) -> None:
+    """The table shows only the start of each error, and so not where its log is."""
+    from trtfleet.records.trial import split_log_note
+    from trtfleet.results import open_store
+
+    if "error" in rows and any(split_log_note(it)[1] for it in rows["error"].dropna()):
+        folder = open_store(folders[0]) if len(folders) == 1 else "DIR"
+        logger.info("The builder's log of a failed trial is %s/logs/TRIAL_ID.log.", folder)

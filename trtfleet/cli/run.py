@@ -119,7 +119,17 @@ def run_and_print(
     _say("\nNext:", *(f"  {step:<{width}}  # {meaning}" for step, meaning in steps.items()))
     if ranked.empty:
         logger.warning("No configuration meets the targets.")
-    return int(ranked.empty)
+    return int(_lacks_a_baseline(rows, campaign) or ranked.empty)
+
+
+def _lacks_a_baseline(rows: pd.DataFrame, campaign: Campaign) -> bool:
+    """Warn of each existing engine that could not be measured, and say whether there is one."""
+    from trtfleet.report.baselines import unmeasured
+
+    causes = unmeasured(rows, campaign.models)
+    for cause in causes:
+        logger.warning("%s", cause)
+    return bool(causes)
 
 
 def _export_step(ranked: pd.DataFrame, where: str) -> dict[str, str]:
@@ -138,14 +148,18 @@ def _export_step(ranked: pd.DataFrame, where: str) -> dict[str, str]:
 
 
 def _say_picks(ranked: pd.DataFrame, rows: pd.DataFrame, campaign: Campaign) -> None:
-    from trtfleet.report.answers import accuracy_warning
+    from trtfleet.report.answers import accuracy_warning, against_existing, answer
+    from trtfleet.report.baselines import baseline_rows
     from trtfleet.report.labels import describe, with_variants
     from trtfleet.results import to_rows
 
+    existing = baseline_rows(rows)
     _say(f"\nBest by {campaign.targets.rank_by}:" if len(ranked) else "")
     for _, group in ranked.groupby("group"):
         (row,) = to_rows(with_variants(group.iloc[:1], among=rows))
         _say(f"  {row['device_type']}: {describe(row)} (trial {row['trial_id']})")
+        if len(existing) and (words := against_existing(answer(group, campaign.targets, existing))):
+            _say(f"    {words}")
         if warning := accuracy_warning(group, campaign.targets):
             logger.warning("%s", warning)
     _warn_of_shortfalls(rows, campaign)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("campaign", metavar="CAMPAIGN.toml", help="or an .onnx model")
+    add("campaign", metavar="CAMPAIGN.toml", help="a campaign file, or an .onnx model")
     add_address_option(parser)
     add(
         "--out",

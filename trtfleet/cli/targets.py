@@ -10,14 +10,14 @@ from trtfleet.records.settings import validate
 from trtfleet.records.targets import OBJECTIVES, Targets
 
 _LIMITS = {
-    "max_latency_ms": "highest median time of one batch",
-    "max_p99_ms": "highest 99th percentile of that time",
-    "min_throughput": "fewest samples a second",
-    "min_accuracy": "lowest figure of a metric where higher is better, in its unit",
-    "max_error": "highest figure of a metric where lower is better, in its unit",
-    "max_accuracy_drop": "largest loss against FP32, in that unit; of a share, 0.01 is one point",
-    "max_energy_mj": "most energy for one sample",
-    "max_memory_mib": "most device memory",
+    "max_latency_ms": "the highest median latency of one batch",
+    "max_p99_ms": "the highest 99th percentile of one batch's latency",
+    "min_throughput": "the lowest throughput, in samples a second",
+    "min_accuracy": "the lowest accuracy, for a metric where higher is better; 0.9 is 90%%",
+    "max_error": "the highest error, for a metric where lower is better, such as WER",
+    "max_accuracy_drop": "the largest loss of accuracy against FP32; 0.01 is one point",
+    "max_energy_mj": "the most energy for one sample, in millijoules",
+    "max_memory_mib": "the most GPU memory, in MiB",
 }
 
 
@@ -32,7 +32,7 @@ def add_target_options(
     for key in keys:
         group.add_argument(f"--{key.replace('_', '-')}", type=float, metavar="X", help=_LIMITS[key])
     if ranks:
-        meaning = f"what decides among those that qualify: {', '.join(OBJECTIVES)}"
+        meaning = f"how to rank those that meet the targets: {', '.join(OBJECTIVES)}"
         group.add_argument("--rank-by", choices=list(OBJECTIVES), metavar="OBJECTIVE", help=meaning)
 
 

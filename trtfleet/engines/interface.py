@@ -46,6 +46,7 @@ class BuildRequest:
     options: dict[str, Any] = field(default_factory=dict)
     # Where the engine is to serve: each profile's least, tuned and most shapes, in its order.
     profiles: dict[Profile, tuple[Shapes, ...]] = field(default_factory=dict)
+    is_existing: bool = False  # The user gave `engine_file`, so nothing is known of it.
 
     def profile_shapes(self) -> dict[Profile, Shapes]:
         """An engine that is not built to serve has one."""

@@ -18,6 +18,7 @@ from trtfleet.engines.kernel_cache import KernelCacheFile
 from trtfleet.engines.tensorrt_builder import Build
 from trtfleet.engines.tensorrt_dialects import dialect_of
 from trtfleet.engines.tensorrt_engine import TensorRTEngine
+from trtfleet.engines.tensorrt_existing import fitting_profile
 from trtfleet.engines.timing_caches import TimingCaches
 from trtfleet.records.batching import Profile
 from trtfleet.records.capabilities import BACKENDS
@@ -39,7 +40,7 @@ class TensorRTBackend:
         )
         # The native logger writes to the worker's log, from which failures take their message.
         # One in Python could deadlock: TensorRT logs from its own threads.
-        self._logger = trt.Logger(trt.Logger.WARNING)
+        self._logger = trt.Logger(trt.Logger.INFO)
         try:
             # Kept between builds, since a builder loads its kernel library anew.
             self._builder = trt.Builder(self._logger)
@@ -52,13 +53,24 @@ class TensorRTBackend:
         trt.init_libnvinfer_plugins(self._logger, "")
         for library in spec.plugins:
             self._load_plugins(os.path.expanduser(library))
+        self._refusal = (
+            f"{BACKENDS[spec.backend].title} {trt.__version__} cannot load the engine on "
+            f"{device.name}. An engine needs the TensorRT version, the kind of GPU and the plugins "
+            "that it was built with. Add a runtime that has them, or give an engine for this one."
+        )
         self._cache_part = partial(KernelCacheFile, device, spec.backend, trt.__version__)
         self._timing_caches = TimingCaches(self._cache_part)
 
     def build(self, request: BuildRequest) -> Engine:
         serialized, warm = self._read_or_serialize(request)
-        loaded = self._load(self._runtime, serialized)
-        engine, has_kernels = self._start(loaded, request, self._cuda)
+        try:
+            loaded = self._load(self._runtime, serialized)
+            profile = fitting_profile(self._trt, loaded, request) if request.is_existing else 0
+            engine, has_kernels = self._start(loaded, request, self._cuda, profile)
+        except TrialError as error:
+            if not (request.is_existing and error.status == "build_failed"):
+                raise
+            raise TrialError("unsupported", self._refusal) from None
         warm = has_kernels if self._dialect.compiles_just_in_time else warm
         context_bytes = getattr(loaded, self._dialect.context_memory_attribute)
         engine.columns.update(

@@ -39,6 +39,7 @@ class Capabilities:
     needs_fp8_channel_scales: bool = False  # With one weight scale, its convolution saturates.
     # It takes graphs in these precisions, but documents no kernel that would gain from them.
     precisions_without_kernels: tuple[str, ...] = ()
+    loads_engines: bool = False  # It can measure a model's `baseline`.
 
 
 _TENSORRT = Capabilities(
@@ -49,6 +50,7 @@ _TENSORRT = Capabilities(
     needs_gpu=True,
     default_on="gpu",
     loads_plugins=True,
+    loads_engines=True,
     has_sparse_kernels=True,
     needs_symmetric_qdq=True,
     gpus_follow_tensorrt_release=True,

@@ -19,7 +19,7 @@ class Identity(TypedDict, total=False):
     campaign: Annotated[str, "The campaign's name"]
     trial_id: Annotated[str, "Unique to this row"]
     config_id: Annotated[str, "The same for one configuration on every device"]
-    purpose: Annotated[str, "`search`, `placement`, `anchor`, `screen` or `confirm`"]
+    purpose: Annotated[str, "`search`, `placement`, `anchor`, `screen`, `confirm` or `baseline`"]
     started_at: Annotated[datetime, "When the trial began, in UTC"]
     origin: Annotated[str, "`measured` or `imported`"]
     model_hash: Annotated[Text, "Of the model before any rewrite"]

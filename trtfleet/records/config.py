@@ -17,6 +17,7 @@ from trtfleet.records.files import hash_json
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int8_weights", "int4_weights"]
 PRECISIONS: tuple[str, ...] = get_args(Precision)
+UNKNOWN_PRECISION = "unknown"  # That of an existing engine, which no campaign can ask for.
 Calibrator = Literal["max", "percentile", "entropy", "mse", "tensorrt"]
 Rounding = Literal["balanced", "nearest", "learned", "floor", "ceiling", "truncate"]
 _FULL, _WEIGHTS = ("int8", "fp8"), ("int8_weights", "int4_weights")
@@ -111,6 +112,7 @@ class Config:
     # Under `[serving]`, the engine has a profile for each of these sizes at each of these lengths.
     batch_sizes: tuple[int, ...] = ()
     buckets: tuple[int, ...] = ()
+    baseline: str | None = None  # The hash of an existing engine, which is loaded and not built.
 
     def profiles(self) -> list[Profile]:
         """In the engine's order. The first is the largest, which the row's latency is of."""

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -87,7 +88,7 @@ def is_damaged(folder: Path) -> bool:
     if folder.parent.parent != cache_root():
         return False
     try:
-        stamps = dict(json.loads(_stamps_file(folder).read_bytes())["files"])
+        stamps = dict(json.loads(stamps_file(folder).read_bytes())["files"])
     except (OSError, ValueError, TypeError, KeyError):
         return True
     return not has_stamps(folder, stamps)
@@ -99,14 +100,18 @@ def cached_folder(kind: str, key: object, fill: Callable[[Path], None]) -> Path:
     The folder appears whole or not at all, and never changes afterwards.
     """
     folder = cache_root() / kind / hash_json(key)[:32]
+    # The time of its last use keeps it from eviction; see `cache_limit`.
+    with suppress(OSError), stamps_file(folder).open() as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        os.utime(file.fileno())
     if not is_damaged(folder):
         return folder
-    for parent in (folder.parent, _stamps_file(folder).parent):
+    for parent in (folder.parent, stamps_file(folder).parent):
         parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=draft_prefix(tempfile.gettempdir()), dir=folder.parent))
     try:
         fill(draft)
-        with _stamps_file(folder).open("a") as file:
+        with stamps_file(folder).open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             if is_damaged(folder):  # Otherwise another process made the same folder first.
                 file.truncate(0)
@@ -128,6 +133,6 @@ def draft_prefix(temporary_folder: str | Path) -> str:
     return f".draft-{Path(temporary_folder).name}-"
 
 
-def _stamps_file(folder: Path) -> Path:
+def stamps_file(folder: Path) -> Path:
     """Outside the folder, whose files are hashed, stored and exported."""
     return cache_root() / "stamps" / f"{folder.parent.name}-{folder.name}.json"

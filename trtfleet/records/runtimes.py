@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from trtfleet.records.capabilities import Capabilities, capabilities
-from trtfleet.records.config import Recipe
+from trtfleet.records.config import UNKNOWN_PRECISION, Recipe
 from trtfleet.records.devices import Device
 
 _MIN_COMPUTE_CAPABILITY = {
@@ -87,6 +87,8 @@ def why_gpu_cannot_run(
 
 def why_unsupported(recipe: Recipe, runtime: RuntimeInfo, device: Device) -> str | None:
     """Why `recipe` is never proposed for this runtime and device, or None if it may be."""
+    if recipe.precision == UNKNOWN_PRECISION:
+        return None
     if device.compute_capability is not None:
         reason = why_gpu_cannot_run(recipe.precision, recipe.sparsity, device.compute_capability)
         if reason:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trtfleet.records.activities import count_samples
 from trtfleet.records.workload import TensorSpec, Workload
 
 Array = NDArray[Any]
@@ -98,3 +99,4 @@ def read_batches(
             tensors[spec.name] = spec.converted(values)
             mapped_bytes += values.nbytes
         yield Batch(size, tensors)
+        count_samples(start + size, len(chosen))

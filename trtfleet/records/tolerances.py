@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
-from trtfleet.records.config import Recipe
+from trtfleet.records.config import UNKNOWN_PRECISION, Recipe
 from trtfleet.records.settings import Settings
 from trtfleet.records.workload import TensorSpec
 
 
 def tolerance_key(recipe: Recipe) -> str:
-    return "lossy" if recipe.sparsity or recipe.passes else recipe.precision
+    is_lossy = recipe.sparsity or recipe.passes or recipe.precision == UNKNOWN_PRECISION
+    return "lossy" if is_lossy else recipe.precision
 
 
 class Tolerances(Settings):

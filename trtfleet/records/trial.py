@@ -23,6 +23,15 @@ from trtfleet.records.tolerances import Tolerances
 from trtfleet.records.workload import RewrittenGraph, Workload
 
 ENGINE_FILE = "engine.plan"
+# The last line of a failed row's `error`, with the log's name in the store.
+LOG_NOTE = "\nThe builder's log is {} in the campaign's folder."
+
+
+def split_log_note(error: str) -> tuple[str, str | None]:
+    """A row's error without its `LOG_NOTE`, and the name of the log."""
+    before, after = LOG_NOTE.split("{}")
+    cause, found, name = error.rpartition(before)
+    return (cause, name.removesuffix(after)) if found else (error, None)
 
 
 class MeasurementSettings(Settings):
@@ -107,3 +116,4 @@ class TrialResult:
     # How long building held the card. It differs from `build_s` where the engine was built ahead,
     # or served several trials.
     card_build_s: float | None = None
+    log: str | None = None  # All that the runtime logged, after a failure.

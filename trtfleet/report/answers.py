@@ -15,6 +15,7 @@ from trtfleet.records.columns import Cells
 from trtfleet.records.config import Recipe
 from trtfleet.records.scales import SHARE, Scale
 from trtfleet.records.targets import FIGURE_KEYS, OBJECTIVES, Limit, Targets
+from trtfleet.report.baselines import beside
 from trtfleet.report.labels import (
     accuracy,
     circumstances,
@@ -22,6 +23,7 @@ from trtfleet.report.labels import (
     describe,
     engine,
     figure,
+    is_existing,
     labelled,
     percent,
 )
@@ -74,8 +76,11 @@ def subject(rows: pd.DataFrame) -> str:
     return " · ".join(filter(None, [*words, *circumstances(to_rows(rows.iloc[:1])[0])]))
 
 
-def answer(rows: pd.DataFrame, targets: Targets) -> Answer:
-    """The decision among the current rows of one comparable group."""
+def answer(rows: pd.DataFrame, targets: Targets, existing: pd.DataFrame | None = None) -> Answer:
+    """The decision among the current rows of one comparable group.
+
+    `existing` are the `baseline_rows`. One of the pick's model is preferred as the baseline.
+    """
     found = Answer(str(rows["device_type"].iloc[0]), subject(rows))
     promising = rows[is_one_of(rows, "promising", True)]
     if len(promising):
@@ -85,7 +90,8 @@ def answer(rows: pd.DataFrame, targets: Targets) -> Answer:
         _add_nearest_miss(found, rows, targets)
         return found
     ties = ranked[ranked["tied"]]
-    baseline = _baseline(rows, ranked.iloc[:1], targets)
+    given = None if existing is None else beside(existing, to_rows(ranked.iloc[:1])[0])
+    baseline = _baseline(rows, ranked.iloc[:1], targets, given)
     parts = [ranked.iloc[:1], ties.iloc[:_LISTED_ROWS], baseline]
     described = iter(labelled(pd.concat(parts), among=rows))
     [found.pick], found.ties, baselines = (
@@ -126,6 +132,8 @@ def accuracy_warning(ranked: pd.DataFrame, targets: Targets) -> str | None:
 
 def _figures(row: Cells) -> str:
     speed = f"{figure(row['latency_ms'], 'ms')}, {figure(row['throughput_per_s'])}/s"
+    if row["accuracy"] is None:
+        return speed
     return f"{row['accuracy_metric']} {accuracy(row)}, {speed}"
 
 
@@ -238,19 +246,31 @@ def cautions(row: Cells, targets: Targets) -> list[str]:
     return found
 
 
-def _baseline(rows: pd.DataFrame, pick: pd.DataFrame, targets: Targets) -> pd.DataFrame:
-    """The same model's best PyTorch row, else its best FP32 row: at the pick's batch size if one
-    is, and then under the targets if one is."""
+def _baseline(
+    rows: pd.DataFrame, pick: pd.DataFrame, targets: Targets, existing: pd.DataFrame | None
+) -> pd.DataFrame:
+    """The best row of the `existing` engine, else the same model's best PyTorch row, else its best
+    FP32 row: at the pick's batch size if one is, and then under the targets if one is."""
     rows = rows[is_one_of(rows, "model", pick["model"].iloc[0]) & is_one_of(rows, "status", "ok")]
     is_fp32 = is_one_of(rows, "precision", "fp32") & ~is_one_of(rows, "sparsity", True)
     same_runtime = is_one_of(rows, "runtime", pick["runtime"].iloc[0])
+    kinds = [is_one_of(rows, "backend", *baseline_backends()), is_fp32 & same_runtime, is_fp32]
+    if existing is not None and len(existing):
+        rows, kinds = existing, [np.ones(len(existing), dtype=bool)]
     same_batch = is_one_of(rows, "batch_size", pick["batch_size"].iloc[0])
-    kinds = (is_one_of(rows, "backend", *baseline_backends()), is_fp32 & same_runtime, is_fp32)
     for chosen in (*(kind & same_batch for kind in kinds), *kinds):
         for limits in (targets, Targets(rank_by=targets.rank_by)) if chosen.any() else ():
             if len(ranked := rank(rows[chosen], limits)):
                 return ranked.iloc[:1]
     return pick.iloc[:0]
+
+
+def against_existing(found: Answer) -> str | None:
+    """How the pick compares with the existing engine, where that is its baseline."""
+    if not (found.pick and found.baseline and is_existing(found.baseline) and found.gain):
+        return None
+    figures = f"It has {_figures(found.pick)}; the existing engine has {_figures(found.baseline)}."
+    return " ".join(filter(None, [f"{found.gain} {found.gain_words}.", figures, found.unlike]))
 
 
 def _add_gain(found: Answer, pair: pd.DataFrame, targets: Targets) -> None:

@@ -26,6 +26,7 @@ from trtfleet.quantize.layers import QUANTIZED
 from trtfleet.quantize.passes import after_passes
 from trtfleet.quantize.recipes import given_plan
 from trtfleet.quantize.starting import starting_graph
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.capabilities import capabilities
 from trtfleet.records.columns import Cells
 from trtfleet.records.config import Recipe
@@ -60,6 +61,7 @@ class Bisection:
     is_mended: bool = False
 
 
+@using_cache()
 def bisect(location: str | Path, trial: str, campaign: str | Path | None = None) -> Bisection:
     """Find where a `wrong_output` trial goes wrong, by building engines on this machine.
 
@@ -72,7 +74,8 @@ def bisect(location: str | Path, trial: str, campaign: str | Path | None = None)
             f"Trial {row['trial_id']} ended as {row['status']}, and --bisect is for wrong_output. "
             "`trtfleet results` lists each trial's status."
         )
-    if row["origin"] != "measured" or capabilities(row["backend"]).runs_module:
+    is_ours = row["origin"] == "measured" and row["purpose"] != "baseline"
+    if not is_ours or capabilities(row["backend"]).runs_module:
         raise InputError(f"Trial {row['trial_id']} ran no graph of ours. Choose another.")
     restored = restore(store, row, campaign)
     with closing(Worker(restored.runtime, use_gpu=row["device_type"] != "CPU")) as worker:

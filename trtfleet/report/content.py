@@ -15,6 +15,7 @@ from trtfleet.records.serving import Demand
 from trtfleet.records.targets import Targets
 from trtfleet.report import labels, plot_data, summaries, traffic
 from trtfleet.report.answers import Answer, answer
+from trtfleet.report.baselines import baseline_rows
 from trtfleet.report.decisions import Decision, decide
 from trtfleet.report.standings import Subject, subjects_of
 from trtfleet.report.trials import trials_of_engine
@@ -125,9 +126,9 @@ def _cards(
     stores: Mapping[str, ResultStore],
 ) -> list[Card]:
     places = {pick["view"]: pick["place"] for pick in decision.picks}
-    cards = []
+    cards, existing = [], baseline_rows(frame)
     for view in dict.fromkeys([*places, *own.sort_values("device_type")["view"].unique()]):
-        found = answer(own[own["view"] == view], targets)
+        found = answer(own[own["view"] == view], targets, existing)
         cards.append(Card(view, found, places.get(view), _export_command(found, frame, stores)))
     return cards
 

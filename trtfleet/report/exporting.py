@@ -146,6 +146,8 @@ def _named(frame: pd.DataFrame, trial: str) -> Cells:
         row = find_trial(frame, latest["trial_id"].iloc[0])
     if row["status"] != "ok":
         problem = f"ended as {row['status']}"
+    elif row["purpose"] == "baseline":
+        problem = "measured an existing engine that trtfleet did not build"
     elif row["origin"] == "imported":
         problem = "was imported"
     elif capabilities(row["backend"]).runs_module:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from trtfleet.records.columns import Cells
-from trtfleet.records.config import IO_TYPES
+from trtfleet.records.config import IO_TYPES, UNKNOWN_PRECISION
 from trtfleet.records.scales import NUMBER, SCALE_COLUMNS, SHARE, Scale
 from trtfleet.results import to_rows
 from trtfleet.results.accuracies import has_default_scale
@@ -23,7 +23,15 @@ MARK_COLUMNS = (
     *("accuracy_inherited", "accuracy_partial", "gpu_shared", "transfer_mode"),
 )
 METRIC_COLUMNS = ("accuracy_metric", *SCALE_COLUMNS)
-_OWN_COLUMNS = ("model", "runtime", "precision", "calibrator", "batch_size", "batch_sizes")
+_OWN_COLUMNS = (
+    "model",
+    "runtime",
+    "precision",
+    "calibrator",
+    "batch_size",
+    "batch_sizes",
+    "baseline",
+)
 _SAMPLE_ROWS = 5000
 # An idle GPU and clocks set on purpose slow nothing down unexpectedly.
 _THROTTLING_WORDS = ("power", "thermal", "slowdown")
@@ -92,9 +100,14 @@ def labelled(frame: pd.DataFrame, among: pd.DataFrame | None = None) -> list[Cel
     return to_rows(with_variants(frame, among))
 
 
+def is_existing(row: Cells) -> bool:
+    """Whether the row is of an engine that the user gave."""
+    return row.get("precision") == UNKNOWN_PRECISION and row.get("origin") != "imported"
+
+
 def describe(row: Cells) -> str:
     """A configuration, such as "resnet18 · tensorrt · int8 (entropy) · batch 32"."""
-    precision = row.get("precision")
+    precision = "existing engine" if is_existing(row) else row.get("precision")
     if precision and row.get("calibrator"):
         precision += f" ({row['calibrator']})"
     batch = f"batch {row['batch_size']}" if row.get("batch_size") else None

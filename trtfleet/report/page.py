@@ -24,7 +24,10 @@ from trtfleet.results.loading import campaign_demand
 from trtfleet.serving.sizing import demand_of
 
 _ASSETS = Path(__file__).parent / "assets"
-_STORE_ENTRIES = ("results", "layers", "engines", "graphs", "campaign.json", "studies.db", ".lock")
+_STORE_ENTRIES = (
+    *("results", "layers", "engines", "graphs", "logs"),
+    *("campaign.json", "studies.db", ".lock"),
+)
 _SCRIPTS = ("rows.js", "charts.js", "device_plots.js", "engine_plots.js", "table.js", "view.js")
 _MAX_PREDICTIONS_PER_GROUP = 5
 _MODEL_SIZES = tuple(column.name for column in COLUMN_GROUPS["Model"])
@@ -142,6 +145,7 @@ def _render(content: dict[str, Any]) -> str:
     wordings = (labels.counted, labels.describe, labels.engine, labels.marks, labels.against_fp32)
     for words in (*wordings, labels.accuracy, labels.figure, labels.money, labels.percent):
         environment.filters[words.__name__] = words
+    environment.filters["is_existing"] = labels.is_existing
     style = (_ASSETS / "report.css").read_text(encoding="utf-8")
     script_files = (_plotly_script(), *(_ASSETS / name for name in _SCRIPTS))
     scripts = [path.read_text(encoding="utf-8") for path in script_files]

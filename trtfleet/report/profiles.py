@@ -70,7 +70,7 @@ def trial_profiles(location: str | Path, trials: Sequence[str]) -> list[Profile]
 def _trial_profile(store: ResultStore, frame: pd.DataFrame, row: Cells) -> Profile:
     layers = stored_layers(store, frame, row)
     advice = None
-    if row["status"] == "wrong_output":
+    if row["status"] == "wrong_output" and row["purpose"] != "baseline":
         command = shlex.join(["trtfleet", "explain", str(store), row["trial_id"], "--bisect"])
         advice = f"To find the first layer that departs from FP32: {command}"
     if layers is None:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from trtfleet.records.errors import printable
 from trtfleet.records.notes import CampaignNotes
+from trtfleet.records.trial import split_log_note
 from trtfleet.report.labels import VARIANT_COLUMNS, figure, labelled
 from trtfleet.results.groups import codes
 from trtfleet.results.locations import without_secrets
@@ -34,14 +35,15 @@ def failures(frame: pd.DataFrame) -> list[dict[str, Any]]:
     failed = frame[["status", "error", "trial_id", *named, *VARIANT_COLUMNS]]
     failed = failed[~is_one_of(frame, "status", "ok")]
     # One cause comes with many sizes, addresses and layer numbers.
-    cause = failed["error"].fillna("").str.replace(r"0x[0-9a-f]+|\d+(\.\d+)?", "#", regex=True)
-    failed = failed.assign(cause=cause.str.slice(0, _CAUSE_CHARACTERS))
+    plain = failed["error"].fillna("").map(lambda error: split_log_note(error)[0]).astype(str)
+    cause = plain.str.replace(r"0x[0-9a-f]+|\d+(\.\d+)?", "#", regex=True)
+    failed = failed.assign(plain=plain, cause=cause.str.slice(0, _CAUSE_CHARACTERS))
     return [
         {
             "count": len(rows),
             "status": _values(rows, "status"),
             "message": message(rows["error"].fillna("").iloc[0], _MAX_MESSAGE_CHARACTERS),
-            "is_one_message": rows["error"].nunique() < 2,
+            "is_one_message": rows["plain"].nunique() < 2,
             "rows": labelled(rows[:_MAX_NAMED], among=frame),
         }
         for rows in _largest_groups(failed, ("status", "cause"))

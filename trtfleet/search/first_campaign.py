@@ -11,6 +11,7 @@ from typing import Any
 
 import tomlkit
 
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, tables_for_model, with_overrides
 from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.errors import InputError, printable
@@ -46,6 +47,7 @@ _HEADINGS = {
 }
 
 
+@using_cache()
 def write_first_campaign(file: Path, source: str, overrides: Mapping[str, Any]) -> None:
     """Prepare the model as a run would, so that what is written is known to work.
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from trtfleet.records.columns import Row
 from trtfleet.records.scales import Scale
+from trtfleet.records.trial import split_log_note
 
 _MAX_ERROR_CHARACTERS = 300
 
@@ -38,12 +39,13 @@ class Progress:
 Watcher = Callable[[Sequence[Progress]], None]
 
 
-def describe_outcome(row: Row) -> str:
-    """A row's main figures, or its failure, in one line."""
+def describe_outcome(row: Row, folder: str = ".") -> str:
+    """A row's main figures, or its failure, in one line. `folder` is the campaign's."""
     if row["status"] != "ok":
-        error = " ".join(str(row.get("error") or "").split())
+        cause, log = split_log_note(row.get("error") or "")
+        error = " ".join(cause.split())
         cut = error[:_MAX_ERROR_CHARACTERS] + ("..." if len(error) > _MAX_ERROR_CHARACTERS else "")
-        return f"{row['status']}: {cut}"
+        return f"{row['status']}: {cut}" + (f" (the builder's log: {folder}/{log})" if log else "")
     words = [f"{row['latency_ms']:.4g} ms", f"{row['throughput_per_s']:,.0f}/s"]
     if (p99_ms := row.get("request_p99_ms")) is not None:
         rate, how = (

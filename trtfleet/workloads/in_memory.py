@@ -163,7 +163,7 @@ def _items(data: Any) -> Iterable[Any]:
         return _unbatched(data)
     if hasattr(data, "__len__") and not isinstance(data, IterableDataset):
         return (data[index] for index in range(len(data)))
-    return iter(data)
+    return (item for item in data)
 
 
 def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -189,7 +189,7 @@ def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 def _unbatched(batch: Any) -> Iterable[Any]:
     if not isinstance(batch, Mapping | tuple | list):
-        return iter(_array(batch))
+        return (row for row in _array(batch))
     parts = [_array(it) for it in (batch.values() if isinstance(batch, Mapping) else batch)]
     if len(lengths := dict.fromkeys(map(len, parts))) > 1:
         raise InputError(

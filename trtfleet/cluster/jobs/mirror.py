@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _NOTE_FILE = ".submitted.json"
 _FORMAT_VERSION = 1
 # What a campaign continues from. Its studies are rebuilt from the rows.
-_STORE_ENTRIES = ("results", "layers", "engines", "graphs", "campaign.json")
+_STORE_ENTRIES = ("results", "layers", "engines", "graphs", "logs", "campaign.json")
 _ROWS = "results/"
 
 

@@ -22,6 +22,7 @@ from trtfleet.records.notes import CampaignNotes
 from trtfleet.records.tolerances import Tolerances
 from trtfleet.records.user_code import is_reference, source_hashes
 from trtfleet.records.workload import Workload
+from trtfleet.search.space.baselines import Baselines
 from trtfleet.search.space.configurations import DeviceSpace, Membership, Workloads
 from trtfleet.serving.goal import goal_of, serving_columns
 from trtfleet.workloads.scoring.first_look import is_hopeless
@@ -50,7 +51,9 @@ def provenance(config: Config, workload: Workload, tolerances: Tolerances) -> Ro
     """The columns that say what else produced a row, beside its configuration."""
     recipe = config.recipe
     # Even FP16 finds the layers that must stay in FP32 on the calibration data.
-    is_as_given = recipe.precision in ("fp32", "tf32") or workload.fixed_precision
+    is_as_given = (
+        recipe.precision in ("fp32", "tf32") or workload.fixed_precision or config.baseline
+    )
     return {
         "data_hash": workload.data_hash,
         "calibration_hash": None if is_as_given else workload.calibration_hash,
@@ -103,6 +106,7 @@ class Resumption:
         tolerances = notes.settings.get("tolerances")
         self._tolerances_before = Tolerances(**tolerances) if tolerances else campaign.tolerances
         self._membership = Membership(campaign, workloads)
+        self.baselines = Baselines(campaign, workloads)
         serving = campaign.serving
         self._goals = {key: goal_of(it, serving) for key, it in workloads.items() if serving}
         self.rows = [row.copy() for row in rows]
@@ -117,7 +121,7 @@ class Resumption:
             history = self._histories[row["device_type"]].setdefault(config, [])
             # After a change is undone, the one that is followed need not be the latest.
             alike = [it for it in history if it[0]["calibration_hash"] == row["calibration_hash"]]
-            if row["purpose"] in ("search", "placement", "screen") or not alike:
+            if row["purpose"] in ("search", "placement", "screen", "baseline") or not alike:
                 history.append([row])
             else:
                 alike[-1].append(row)
@@ -235,7 +239,10 @@ class Resumption:
         for rows in reversed(history):
             member = self._member(config, rows[0])
             absence = None if space is None or member in space else _NOT_ON_DEVICE
-            outside = self._membership.why_outside(member) or absence
+            if config.baseline:
+                outside = self.baselines.why_outside(config, rows[0]["device_type"])
+            else:
+                outside = self._membership.why_outside(member) or absence
             # A screen only lends its layer times, so it need not lie in the space.
             is_screen = rows[0]["purpose"] == "screen"
             reason = None if is_screen else outside or next(self._objections(config, rows), None)

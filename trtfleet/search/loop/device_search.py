@@ -20,6 +20,7 @@ from trtfleet.records.trial import TrialResult, planned_columns
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.resuming import config_of, provenance
 from trtfleet.search.folder.studies import StoredStudy
+from trtfleet.search.loop.baseline_trials import baseline_trials
 from trtfleet.search.loop.cards import LOST, AnchorTimes, CardHealth, choose_anchors
 from trtfleet.search.loop.choice import Card
 from trtfleet.search.loop.fallbacks import Fallbacks
@@ -68,6 +69,7 @@ class DeviceSearch:
         self.device = device = device_info.device
         self._runtimes = {runtime.name: runtime for runtime in device_info.runtimes}
         rows, to_repeat = folder.resume_on(device_info, space)
+        existing = baseline_trials(campaign, workloads, folder.earlier.baselines, device_info, rows)
         scales = {workload.scale for workload in workloads.values() if workload.metric}
         objectives = StudyObjectives(
             device.device_type, campaign.search.objectives, campaign.targets, bool(scales), scales
@@ -96,6 +98,9 @@ class DeviceSearch:
         self.study.note_standing(rows, self._winners.picks)
         self._recorder = Recorder(campaign, folder, self.study, self._winners, rewrites)
         self._queue = TrialQueue()
+        for trial in existing:
+            self._queue.add(trial)
+        self._store = folder.store
         self._ahead = self._trials_ahead()
         self._is_confirmed = False
         # Searching with at least one card, over every run.
@@ -163,12 +168,13 @@ class DeviceSearch:
         """As soon as an assignment is back, before its card is given the next."""
         for trial, outcome in zip(assignment, outcomes, strict=True):
             status, error = outcome.columns["status"], outcome.columns.get("error") or ""
-            self._health.note(device, trial.config, status, error, trial.purpose == "probe")
+            if trial.purpose != "baseline":  # It could not serve as a probe.
+                self._health.note(device, trial.config, status, error, trial.purpose == "probe")
 
     def builds_again(self, assignment: Assignment, outcomes: Sequence[TrialResult]) -> bool:
         """Queue a trial again, if its build may succeed with some layers left in float."""
         trial, row = assignment[0], outcomes[0].columns
-        if row["status"] == "ok" or trial.purpose in ("anchor", "confirm", "probe"):
+        if row["status"] == "ok" or trial.purpose in ("anchor", "confirm", "probe", "baseline"):
             return False
         with machine_faults(*trial.folders(), trust_ours=True):
             again = self._fallbacks.tries_again(
@@ -200,7 +206,7 @@ class DeviceSearch:
             step = f"{len(self._proposals.measured)}/{self._proposals.planned}"
             if trial.purpose != "search":
                 step = f"anchor on {row['host']}" if trial.purpose == "anchor" else trial.purpose
-            what = f"{self.describe(trial)}: {describe_outcome(row)}"
+            what = f"{self.describe(trial)}: {describe_outcome(row, str(self._store))}"
             logger.info("[%s %s] %s", self.device.device_type, step, what)
         self._anchor_times.flag_slow_cards()
         self._queue.remove(assignment)
@@ -281,6 +287,8 @@ class DeviceSearch:
         }
 
     def _learn(self, config: Config, row: Row) -> None:
+        if config.baseline:
+            return
         self._fallbacks.note(config, row)
         self._layer_times.note(config, row)
         self._anchor_times.note(config, row)

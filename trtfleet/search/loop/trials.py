@@ -22,7 +22,7 @@ from trtfleet.results import ResultStore
 from trtfleet.search.loop.fallbacks import Fallback
 
 # A probe only tests a card, and leaves no row.
-Purpose = Literal["search", "placement", "anchor", "screen", "confirm", "probe"]
+Purpose = Literal["search", "placement", "anchor", "screen", "confirm", "probe", "baseline"]
 
 
 @dataclass(eq=False)
@@ -38,6 +38,7 @@ class Trial:
     fallback: Fallback = field(default_factory=Fallback)  # What that graph leaves in float.
     first_error: str | None = None  # Of a build that is being tried again with more in float.
     kept_engine: str | None = None  # The trial whose stored engine is to be measured.
+    existing_engine: Path | None = None  # The folder of a baseline's.
     load_test: LoadTest | None = None
     is_placed: bool = False  # The placement search made its configuration.
     urgent: bool = False  # Other trials, or other cards, wait for its row.
@@ -57,9 +58,11 @@ class Trial:
 
     def folders(self) -> list[Path | None]:
         """What it reads from the driver's cache."""
-        return cached_folders(self.workload, self.rewritten() if self.has_graph() else None)
+        graph = self.rewritten() if self.has_graph() else None
+        return [*cached_folders(self.workload, graph), self.existing_engine]
 
     def request(self, campaign: Campaign, engine: Path | None = None) -> TrialRequest:
+        engine = engine or self.existing_engine
         settings = campaign.measurement, campaign.tolerances, engine, campaign.targets
         return TrialRequest(self.config, self.workload, self.rewritten(), *settings, self.load_test)
 

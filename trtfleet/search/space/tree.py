@@ -77,6 +77,8 @@ class SpaceTree:
     def describe(self, config: Config) -> str:
         """A few words that tell `config` from the others."""
         words = [config.model, config.runtime, config.recipe.precision]
+        if config.baseline:
+            return f"{config.model} {config.runtime} existing engine batch {config.batch_size}"
         recipe = config.recipe
         shown = (
             self.parameters(config)

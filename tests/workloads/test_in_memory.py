@@ -1,0 +1,106 @@
+"""What `trtfleet.sweep` makes of a module, data and a function. test_end_to_end.py runs one."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import trtfleet
+from testbed.scripted import ScriptedFleet
+from trtfleet import InputError, workloads
+from trtfleet.records.model_spec import ModelSpec
+from trtfleet.workloads.in_memory import model_table
+
+LEFT, RIGHT = torch.randn(2, 20, 4, generator=torch.Generator().manual_seed(0))
+LABELS = (LEFT + RIGHT).argmax(1).index_fill(0, torch.arange(5), 3)
+RIGHT_SHARE = ((LEFT + RIGHT).argmax(1) == LABELS).double().mean().item()
+
+
+def adder(sign=1):
+    class Adder(torch.nn.Module):
+        def forward(self, left, right):
+            return left + sign * right
+
+    return Adder()
+
+
+def prepared(model, data, metric=None):
+    with model_table(model, {"evaluation": data}, metric, None) as table:
+        return workloads.prepare(ModelSpec(**table), calibration_samples=0)[0]
+
+
+def test_each_form_of_the_same_data_gives_the_same_samples():
+    dataset = TensorDataset(LEFT, RIGHT, LABELS)
+    forms = [
+        (LEFT.numpy(), RIGHT.numpy(), LABELS.numpy()),
+        {"right": RIGHT, "left": LEFT.clone().requires_grad_(), "labels": LABELS},
+        dataset,
+        iter(list(dataset)),
+        DataLoader(dataset, batch_size=8, shuffle=True),
+        DataLoader(dataset, batch_sampler=[range(15), range(15, 20)]),
+    ]
+    found = [prepared(adder(), it) for it in forms]
+    assert {(it.data_hash, it.reference_accuracy) for it in found} == {
+        (found[0].data_hash, RIGHT_SHARE)
+    }
+
+
+def test_a_lone_output_comes_as_an_array_or_by_name():
+    by_array, by_name = (
+        prepared(adder(), (LEFT, RIGHT, LABELS), it)
+        for it in (
+            lambda scores, labels: np.argmax(scores, -1) == labels,
+            lambda outputs, labels: next(iter(outputs.values())).argmax(1) == labels,
+        )
+    )
+    assert by_array.reference_accuracy == by_name.reference_accuracy == RIGHT_SHARE
+    assert by_array.metric_hash != by_name.metric_hash
+
+
+def test_a_sweep_resumes_until_the_code_of_its_module_or_metric_changes(tmp_path, monkeypatch):
+    fleet = ScriptedFleet(monkeypatch, tmp_path)
+
+    def sweep(sign=1, share=0.5, **keys):
+        keys |= {"precision": "fp32", "batch_size": [1, 8], "confirm": 0, "out": tmp_path / "out"}
+        data = LEFT, RIGHT, LABELS
+        return trtfleet.sweep(adder(sign), data, metric=lambda *_: share, **keys)
+
+    assert sorted(sweep().batch_size) == [1, 8]
+    assert list(sweep().model) == ["Adder"] * 2 and not fleet.calls
+    for change, said in [
+        ({"sign": -1}, "the model 'Adder' has changed"),
+        ({"share": 0.6}, "the source of the metric"),
+        ({"share": threading.Lock()}, "metric refers to something that cannot be pickled"),
+        ({"max_latency": 1}, "Did you mean 'max_latency_ms'"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            sweep(**change)
+
+
+def test_a_function_keeps_its_fingerprint_in_another_process_and_on_another_line():
+    script = """
+import dataclasses, enum, functools, typing
+from trtfleet.records.fingerprints import Fingerprint
+Kind = enum.Enum("Kind", "cat dog")
+@dataclasses.dataclass
+class Weights:
+    rare: typing.Optional[float] = {}
+NAMES, WEIGHTS = set("abcdefg"), Weights()
+@functools.cache
+def weight(name): return WEIGHTS.rare if name in NAMES else Kind.cat.value
+def metric(outputs, labels): return [weight(it) for it in labels]
+print(Fingerprint(metric).hash)
+"""
+
+    def fingerprint(seed, text):
+        environment = os.environ | {"PYTHONHASHSEED": seed}
+        return subprocess.check_output([sys.executable, "-c", text], env=environment)
+
+    first = fingerprint("1", script.format(2))
+    assert first == fingerprint("2", "\n\n" + script.format(2))
+    assert first != fingerprint("1", script.format(3))
