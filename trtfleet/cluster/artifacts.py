@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import functools
-import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtfleet.cluster.scratch import lock_folder, remove_if_unused
-from trtfleet.records.errors import InputError, TrtfleetError
+from trtfleet.records.cache_limit import limit_bytes
+from trtfleet.records.errors import TrtfleetError
 from trtfleet.records.files import file_stamps, folder_bytes, has_stamps, hash_file, hash_json
 
 # Small enough for the smallest object store that Ray starts, with several in flight.
 PIECE_BYTES = 8 << 20
-_DEFAULT_LIMIT_GIB = 20.0
 
 
 class DamagedInTransit(TrtfleetError):
@@ -26,14 +25,7 @@ class DamagedInTransit(TrtfleetError):
 
 def cache_limit_bytes() -> int:
     """How much this machine keeps of what was sent to it."""
-    text = os.environ.get("TRTFLEET_NODE_CACHE_GIB") or str(_DEFAULT_LIMIT_GIB)
-    try:
-        limit_gib = float(text)
-    except ValueError:
-        limit_gib = math.nan
-    if not 0 <= limit_gib < math.inf:
-        raise InputError(f"TRTFLEET_NODE_CACHE_GIB is {text!r}. Set it to a number, such as 20.")
-    return int(limit_gib * 2**30)
+    return limit_bytes("TRTFLEET_NODE_CACHE_GIB")
 
 
 @functools.lru_cache(maxsize=65536)

@@ -14,6 +14,7 @@ from ray import cloudpickle
 
 from trtfleet.cluster import bootstrap
 from trtfleet.cluster.scratch import temporary_folder
+from trtfleet.records.activities import carried
 from trtfleet.records.cores import cpu_threads
 from trtfleet.records.errors import MachineError, TrialError, TrtfleetError
 from trtfleet.records.files import cache_root
@@ -52,7 +53,7 @@ def on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
     trtfleet's own errors and `OSError` are raised as they are. A process that dies twice, as of
     too little memory, raises `TrialError`.
     """
-    call = cloudpickle.dumps((function, arguments))  # type: ignore[no-untyped-call]
+    call = cloudpickle.dumps((carried(function), arguments))  # type: ignore[no-untyped-call]
     with _turns, ExitStack() as scratch:
         with _running_changed:
             require_connection()

@@ -17,6 +17,7 @@ import pandas as pd
 
 from trtfleet import cluster, quantize
 from trtfleet.quantize.recipes import needs_data
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, load_campaign
 from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.devices import match_device_types
@@ -49,6 +50,7 @@ class Plan:
     left_out: tuple[str, ...]
 
 
+@using_cache()
 def run(
     campaign: Campaign | str | Path,
     out: str | Path | None = None,
@@ -91,6 +93,7 @@ def run(
             return folder.store.read()
 
 
+@using_cache()
 def plan(
     campaign: Campaign | str | Path,
     out: str | Path | None = None,

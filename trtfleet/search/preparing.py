@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from trtfleet import quantize, workloads
 from trtfleet.quantize.checks import warn_of_other_weights
+from trtfleet.records.activities import activity
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.capabilities import capabilities
 from trtfleet.records.errors import InputError, did_you_mean
@@ -60,13 +61,14 @@ def _prepare_model(campaign: Campaign, model: ModelSpec) -> list[Workload]:
         for name, sizes in space.dims.items():
             dims[name] = sorted({*dims.get(name, ()), *sizes})
     logger.info("Preparing %s.", model.name)
-    return workloads.prepare(
-        model,
-        dims,
-        calibration_samples=campaign.quantization.calibration_samples,
-        seed=campaign.quantization.seed,
-        keep_torch_module=any(capabilities(it.backend).runs_module for it in runtimes),
-    )
+    with activity(f"Preparing {model.name}"):
+        return workloads.prepare(
+            model,
+            dims,
+            calibration_samples=campaign.quantization.calibration_samples,
+            seed=campaign.quantization.seed,
+            keep_torch_module=any(capabilities(it.backend).runs_module for it in runtimes),
+        )
 
 
 def _check_dims(campaign: Campaign, prepared: Workloads) -> None:

@@ -10,11 +10,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trtfleet.actors import DeviceRunner, doctor
+from trtfleet.actors.builder_log import FEED
 from trtfleet.actors.hidden_gpus import refuse_hidden_gpu
 from trtfleet.cluster import artifacts
 from trtfleet.cluster.artifacts import ArtifactCache, Manifest
 from trtfleet.cluster.bootstrap import use_temporary_folder
 from trtfleet.cluster.scratch import scratch_folder, temporary_folder
+from trtfleet.records.cache_limit import lease
 from trtfleet.records.devices import Device
 from trtfleet.records.faults import check_cached, files_lost
 from trtfleet.records.files import cache_root
@@ -40,6 +42,7 @@ class DeviceHost:
             refuse_hidden_gpu(os.environ)
         self._temporary = self._resources.enter_context(temporary_folder())
         use_temporary_folder(str(self._temporary))
+        self._resources.enter_context(lease())
         drafts = self._resources.enter_context(scratch_folder(cache_root() / "in-transit"))
         self.cache = ArtifactCache(
             cache_root() / "artifacts", drafts, artifacts.cache_limit_bytes()
@@ -78,6 +81,7 @@ class DeviceHost:
             self._stage_changed.wait_for(lambda: self._stage != known, _STAGE_WAIT_S)
             return self._stage
 
+    next_log_lines = staticmethod(FEED.next_lines)
     examine = staticmethod(doctor.examine)
 
     # How the driver fetches an engine's folder.

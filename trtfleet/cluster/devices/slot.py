@@ -21,6 +21,7 @@ import ray
 
 from trtfleet.cluster.artifacts import DamagedInTransit, Manifest, read_piece, write_piece
 from trtfleet.cluster.bootstrap import DeviceActor, unwrap
+from trtfleet.cluster.builder_logs import follow_builder_log
 from trtfleet.cluster.cpu_tasks import import_paths, on_node
 from trtfleet.cluster.devices.nodes import NAMESPACE
 from trtfleet.cluster.shipping import source_archive
@@ -137,6 +138,7 @@ class Slot:
             raise TrtfleetError(reason)
         self._call("load", import_paths() if node.is_local else source_archive())
         self._is_loaded = True
+        follow_builder_log(self._call, node.host)
         self.device_info = self._call(
             "open", owner.cluster.runtimes, owner.use_gpu, owner.cluster.for_lack_of_gpu
         )

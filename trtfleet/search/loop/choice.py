@@ -60,7 +60,7 @@ class Card:
         return (
             first.card in (None, self.device.uuid)
             and self.needs_probe == (first.purpose == "probe")
-            and (self.may_confirm or first.purpose not in ("placement", "confirm"))
+            and (self.may_confirm or first.purpose not in ("placement", "confirm", "baseline"))
             and all(trial.has_graph() for trial in assignment)
         )
 
@@ -84,7 +84,7 @@ def choose(card: Card, waiting: Sequence[Assignment]) -> Assignment | None:
 def build_with(card: Card, started: Trial, waiting: Sequence[Assignment]) -> list[Trial]:
     """The waiting trials that share the engine of `started`, or that the card can build ahead."""
     # After a loss it goes alone, or another trial's build could cost it its row.
-    if started.purpose in ("confirm", "probe") or started.losses:
+    if started.purpose in ("confirm", "probe", "baseline") or started.losses:
         return []
     expected = [
         trial

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
 from trtfleet import cluster, quantize
+from trtfleet.records.activities import activity
 from trtfleet.records.config import Recipe
 from trtfleet.records.errors import MachineError, TrialError
 from trtfleet.records.faults import cached_folders, machine_faults
@@ -50,8 +51,12 @@ class Rewrites:
         earlier = self._latest.get(lane)
         self._graphs[key] = self._latest[lane] = graph
 
-        def rewrite() -> None:
+        def in_turn() -> None:
             wait([earlier] if earlier else [])
+            with activity(f"Rewriting {workload.name} in {recipe.precision}"):
+                rewrite()
+
+        def rewrite() -> None:
             began = time.monotonic()
             try:
                 if self._closed:
@@ -67,7 +72,7 @@ class Rewrites:
             self._on_ready()
 
         # A daemon, unlike a pool's thread, does not hold up the exit after Ctrl-C.
-        threading.Thread(target=rewrite, name="trtfleet-rewrite", daemon=True).start()
+        threading.Thread(target=in_turn, name="trtfleet-rewrite", daemon=True).start()
         return graph
 
     def busy(self) -> bool:

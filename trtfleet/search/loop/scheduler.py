@@ -238,7 +238,7 @@ class Scheduler:
         outcome: list[TrialResult] | BaseException
         campaign, store, began = self._campaign, self._folder.store, time.monotonic()
         try:
-            if assignment[0].purpose == "confirm":
+            if assignment[0].purpose in ("confirm", "baseline"):
                 self._scratch.mkdir(exist_ok=True)  # Cleaners remove what lies unused.
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
                     requests = [
