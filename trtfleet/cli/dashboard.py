@@ -15,9 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--port",
         type=int,
         default=8080,
-        help="the port to listen on (default: 8080; 0 picks a free one)",
+        help="the port to serve on; 0 picks a free one (default: 8080)",
     )
-    waiting = "how long to wait for a campaign that has not begun; default: 600"
+    waiting = "seconds to wait for a campaign that has not begun (default: 600)"
     parser.add_argument("--wait-s", type=float, default=600.0, metavar="S", help=waiting)
 
 

@@ -7,10 +7,7 @@ import argparse
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--out",
-        metavar="DIR",
-        default="runs/demo",
-        help="for the model, its data, a campaign and the results (default: runs/demo)",
+        "--out", metavar="DIR", default="runs/demo", help="where results go (default: runs/demo)"
     )
 
 

@@ -34,19 +34,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     group = parser.add_argument_group("what a file does not say")
     group.add_argument(
-        "--device",
-        metavar="NAME",
-        help="the GPU (default: the name of the file's folder, if that is a GPU's)",
+        "--device", metavar="NAME", help="the GPU (default: the folder's name, if that is a GPU's)"
     )
-    group.add_argument("--model", metavar="NAME", help="the model, for rows that name none")
-    group.add_argument("--precision", metavar="P", help="the precision, for rows that name none")
-    group.add_argument(
-        "--batch-size", type=int, metavar="N", help="the batch size, for rows that give none"
-    )
+    group.add_argument("--model", metavar="NAME", help="the model that was measured")
+    group.add_argument("--precision", metavar="P", help="its precision, such as fp16")
+    group.add_argument("--batch-size", type=int, metavar="N", help="its batch size")
     group.add_argument(
         "--decimal",
         metavar="MARK",
-        help="the decimal mark, point or comma, where the table does not show it",
+        help="the decimal mark, point or comma, where 2,400 is ambiguous",
     )
     group.add_argument(
         "--set",
