@@ -23,8 +23,16 @@ install: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
-# The files that start no Ray and need no data or server.
-QUICK_TESTS := tests/graphs tests/importing tests/records
+# Files from most of the packages, which start no Ray and need no data.
+QUICK_TESTS := tests/graphs tests/importing tests/records \
+	tests/actors/test_meter.py tests/engines/test_inspection.py \
+	tests/project/test_commands.py tests/project/test_docs.py tests/project/test_released_api.py \
+	tests/quantize/test_arithmetic.py tests/quantize/test_placement.py \
+	tests/recommender/test_catalogue.py tests/report/test_compare.py tests/report/test_decisions.py \
+	tests/results/test_format_version_1.py tests/results/test_loading.py \
+	tests/results/test_ranking.py tests/results/test_results_command.py \
+	tests/search/test_campaign_file.py tests/search/test_choice.py tests/serving/test_capacity.py \
+	tests/workloads/test_scoring.py tests/workloads/test_tasks.py
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(QUICK_TESTS) $(PYTEST_FLAGS)

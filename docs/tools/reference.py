@@ -73,8 +73,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _cell(text: str) -> str:
-    # GitHub and MkDocs disagree on how to escape a bar within code, but both take a slash.
-    return text.replace("|", "/")
+    # GitHub and MkDocs disagree on how to escape a bar within code, so it is put in words.
+    return re.sub(r" ?\| ?", "` or `" if text.startswith("`") else " or ", text)
 
 
 def _codes(values: Iterable[Any]) -> str:
@@ -125,16 +125,20 @@ def _command(parser: argparse.ArgumentParser, summary: str | None, level: int) -
 
 
 def _spelling(action: argparse.Action) -> str:
-    value = str(action.metavar or action.dest.upper())
+    value = str(action.metavar or action.dest.rpartition("_")[2].upper())
     forms: dict[Any, str] = {0: "", "+": f"{value}...", "*": f"[{value}...]", "?": f"[{value}]"}
     return f"{', '.join(action.option_strings)} {forms.get(action.nargs, value)}".strip()
 
 
 def _flag_meaning(parser: argparse.ArgumentParser, action: argparse.Action) -> str:
     text = sentence(action.help and action.help % vars(action), f"{parser.prog} {action.dest}")
-    if action.choices and not all(re.search(rf"\b{it}\b", text) for it in action.choices):
-        text += f" One of {_codes(action.choices)}."
-    return text
+    first, _, rest = text.partition(" ")
+    choices = list(map(str, action.choices or ()))
+    if first.lower() in choices:
+        text = f"{first.lower()} {rest}"
+    if all(re.search(rf"\b{it}\b", text, re.I) for it in choices):
+        return text
+    return f"{text} One of {_codes(choices)}." if choices[1:] else f"`{choices[0]}`: {text}"
 
 
 def _campaign_keys() -> Iterator[str]:
