@@ -9,6 +9,8 @@ from testbed.campaigns import write_campaign
 from testbed.scripted import failed, slowed, station
 from trtfleet import results
 from trtfleet.cli.main import main
+from trtfleet.records.trial import TrialResult
+from trtfleet.search.loop.baseline_trials import warn_of_another_gpu
 
 ENGINE = b"ftrt, as it runs in production"
 SPACE = "[space]\nprecision = 'fp16'\nbatch_size = [1, 8]\n[search]\nconfirm = 1\ntrials = 2\n"
@@ -81,3 +83,12 @@ def test_each_gpu_gets_its_own_engine_and_one_that_does_not_load_is_named(fleet,
     outcomes = set(baselines(rows)[["device_type", "status"]].itertuples(False, None))
     assert outcomes == {("T4", "ok"), ("A100", "unsupported")}
     assert results.load_front(out).device_type.nunique() == 3
+
+
+def test_an_engine_that_loads_on_another_model_of_gpu_is_warned_of(caplog):
+    columns = {"model": "net", "device_type": "A10"}
+    warn_of_another_gpu(TrialResult(columns, log="[TRT] [I] Loaded engine size: 1 MiB"))
+    assert not caplog.text
+    log = "[TRT] [W] Using an engine plan file across different models of devices is not supported"
+    warn_of_another_gpu(TrialResult(columns, log=log))
+    assert "built on another model of GPU than this A10" in caplog.text

@@ -50,6 +50,23 @@ def test_each_form_of_the_same_data_gives_the_same_samples():
     }
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.manual_seed(0) and torch.nn.LSTM(4, 2),
+        lambda: torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 2))),
+        lambda: torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(4, 2))),
+    ],
+)
+def test_a_module_that_is_made_again_is_the_same_in_either_mode(make):
+    tables = []
+    for is_training in (True, False):
+        with model_table(make().train(is_training), {}, None, None) as table:
+            tables.append(table)
+    assert tables[0] == tables[1]
+
+
 def test_a_lone_output_comes_as_an_array_or_by_name():
     by_array, by_name = (
         prepared(adder(), (LEFT, RIGHT, LABELS), it)

@@ -202,7 +202,8 @@ class Trial:
         if self.request.measurement.include_copies or not self._device.is_gpu:
             columns["latency_with_copies_ms"] = columns["latency_ms"]
         if (self._folder / ENGINE_FILE).exists():
-            return TrialResult(columns, tuple(self._layers), self._folder, self._card_build_s)
+            log = "".join(self._logged) if self.request.config.baseline else None
+            return TrialResult(columns, tuple(self._layers), self._folder, self._card_build_s, log)
         self.discard()
         return TrialResult(columns, tuple(self._layers))
 

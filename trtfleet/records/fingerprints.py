@@ -8,6 +8,7 @@ import pickle
 import site
 import sys
 import sysconfig
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -53,6 +54,8 @@ class Fingerprint(pickle.Pickler):
             return bytearray(value.encode(errors="surrogatepass"))
         if isinstance(value, set | frozenset):
             return sorted(value, key=lambda it: Fingerprint(it).hash)
+        if isinstance(value, weakref.ref):  # An LSTM has them, to its own weights.
+            return []
         if isinstance(value, CodeType):
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, staticmethod | classmethod):

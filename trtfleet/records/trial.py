@@ -116,4 +116,4 @@ class TrialResult:
     # How long building held the card. It differs from `build_s` where the engine was built ahead,
     # or served several trials.
     card_build_s: float | None = None
-    log: str | None = None  # All that the runtime logged, after a failure.
+    log: str | None = None  # What the runtime logged, of a failure or an existing engine.

@@ -36,6 +36,7 @@ def model_table(
     table: dict[str, Any] = {"source": model}
     names: list[str] = []
     if isinstance(model, torch.nn.Module):
+        model = getattr(model, "_orig_mod", model)  # From under `torch.compile`.
         made = model if example is None else (model, _as_tensors(example))
         vars(holder)["model"] = lambda fingerprint: made
         # The weights do not show that `forward` was edited, and a stale export would be measured.
@@ -82,14 +83,22 @@ def _structure(model: torch.nn.Module) -> list[Any]:
     """Each part's class and settings. Weights are hashed as the model is loaded."""
     structure = []
     for name, part in model.named_modules():
+        if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
+            structure.append([name, getattr(part, "code", None)])
+            continue
         own = {
-            key: list(value.values()) if key.endswith("_hooks") else value  # Less their ids.
+            key: list(value.values()) if _is_hooks(key, value) else value
             for key, value in vars(part).items()
             if key not in ("training", "_parameters", "_modules", "_trainer")
             and not (key.endswith(("_with_kwargs", "_always_called")) or "backward" in key)
         }
         structure.append([name, type(part), own])
     return structure
+
+
+def _is_hooks(key: str, value: object) -> bool:
+    """Their ids count all the hooks that this process has made."""
+    return key.endswith("_hooks") and isinstance(value, dict)
 
 
 def _write_metric(function: Callable[..., Any]) -> str:
@@ -120,6 +129,8 @@ def _write_metric(function: Callable[..., Any]) -> str:
 
 
 def _input_names(model: torch.nn.Module) -> list[str]:
+    if isinstance(model, torch.jit.ScriptModule):
+        return []
     parameters = inspect.signature(model.forward).parameters.values()
     return [
         it.name

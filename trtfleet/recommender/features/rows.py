@@ -103,7 +103,8 @@ def load_model_notes(locations: Sequence[str | Path]) -> dict[str, Any]:
 def measuring_notes(settings: Cells, models: Mapping[str, Cells]) -> dict[str, Any]:
     """`load_model_notes` for one campaign, from these two parts of its notes."""
     tables = {name: settings[name] for name in _CAMPAIGN_TABLES if name in settings}
-    # A dotted key repeats a setting of another table.
+    # A dotted key repeats a setting of another table. A baseline's engine suits only its own GPU.
+    models = {name: {**model, "baseline": None} for name, model in models.items()}
     return {
         name: {"model": {k: v for k, v in model.items() if "." not in k}, **tables}
         for name, model in models.items()

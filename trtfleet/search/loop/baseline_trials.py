@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.runtimes import DeviceInfo
+from trtfleet.records.trial import TrialResult
 from trtfleet.records.workload import RewrittenGraph
 from trtfleet.search.loop.trials import Trial
 from trtfleet.search.space.baselines import Baselines
@@ -51,3 +52,13 @@ def baseline_trials(
             trial.urgent, trial.existing_engine = True, folder
             trials.append(trial)
     return trials
+
+
+def warn_of_another_gpu(outcome: TrialResult) -> None:
+    """TensorRT runs an engine on any GPU of its compute capability, and only logs the misfit."""
+    if "across different models of devices" in (outcome.log or ""):
+        logger.warning(
+            "TensorRT says that the baseline of %s was built on another model of GPU than this %s. "
+            "It may be slower here than on its own, which would flatter the campaign's engines.",
+            *(outcome.columns["model"], outcome.columns["device_type"]),
+        )

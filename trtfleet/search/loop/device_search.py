@@ -20,7 +20,7 @@ from trtfleet.records.trial import TrialResult, planned_columns
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.resuming import config_of, provenance
 from trtfleet.search.folder.studies import StoredStudy
-from trtfleet.search.loop.baseline_trials import baseline_trials
+from trtfleet.search.loop.baseline_trials import baseline_trials, warn_of_another_gpu
 from trtfleet.search.loop.cards import LOST, AnchorTimes, CardHealth, choose_anchors
 from trtfleet.search.loop.choice import Card
 from trtfleet.search.loop.fallbacks import Fallbacks
@@ -168,7 +168,9 @@ class DeviceSearch:
         """As soon as an assignment is back, before its card is given the next."""
         for trial, outcome in zip(assignment, outcomes, strict=True):
             status, error = outcome.columns["status"], outcome.columns.get("error") or ""
-            if trial.purpose != "baseline":  # It could not serve as a probe.
+            if trial.purpose == "baseline":  # It could not serve as a probe.
+                warn_of_another_gpu(outcome)
+            else:
                 self._health.note(device, trial.config, status, error, trial.purpose == "probe")
 
     def builds_again(self, assignment: Assignment, outcomes: Sequence[TrialResult]) -> bool:
