@@ -133,7 +133,7 @@ class Config:
         int, [], "the builder's memory pool limit", gt=0, lt=2**31, strict=True
     )
     optimization_level: int | None = dimension(
-        int, [], "how long the builder searches", ge=0, le=5, strict=True
+        int, [], "how long the builder searches, from 0 to 5", ge=0, le=5, strict=True
     )
     cuda_graph: bool | None = dimension(bool, [True], "whether runs replay a CUDA graph")
     # Under `[serving]`, the engine has a profile for each of these sizes at each of these lengths.

@@ -92,7 +92,9 @@ class MeasurementSettings(Settings):
         description="The same limit for each later step, such as evaluating or timing.",
     )
     confirm_runs: int = Field(
-        default=1000, ge=1000, description="The runs for which a winner is timed again."
+        default=1000,
+        ge=1000,
+        description="The runs for which a winner is timed again, time allowing.",
     )
     confirm_time_s: float = Field(
         default=3.0, gt=0, description="The least time for which a winner is timed again."
