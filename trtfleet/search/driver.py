@@ -15,6 +15,7 @@ import pandas as pd
 
 from trtfleet import cluster
 from trtfleet.quantize.recipes import needs_data
+from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, load_campaign
 from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.devices import match_device_types
@@ -46,6 +47,7 @@ class Plan:
     left_out: tuple[str, ...]
 
 
+@using_cache()
 def run(
     campaign: Campaign | str | Path,
     out: str | Path | None = None,
@@ -87,6 +89,7 @@ def run(
             return folder.store.read()
 
 
+@using_cache()
 def plan(
     campaign: Campaign | str | Path,
     out: str | Path | None = None,
@@ -127,14 +130,14 @@ def _load(
     place = folders.locate(campaign, out)
     store = ResultStore(place.results)
     defaults = defaults_of(store.read_notes())
-    calibrates = _calibrates(with_defaults(campaign, defaults))
+    calibrates = needs_calibration(with_defaults(campaign, defaults))
     # Once there are rows, holding samples out would change what their accuracy is of.
     if calibrates and not defaults["holds_out"]:
         defaults["holds_out"] = not folders.measured_rows(campaign, store)
     return with_defaults(campaign, defaults, calibrates), place, defaults
 
 
-def _calibrates(campaign: Campaign) -> bool:
+def needs_calibration(campaign: Campaign) -> bool:
     recipes = [recipe for space in campaign.spaces() for recipe in recipes_of(campaign, space)]
     return any(needs_data(it) or it.keep_float_share or it.passes for it in recipes)
 

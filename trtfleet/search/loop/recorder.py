@@ -13,7 +13,7 @@ from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.faults import check_cached, machine_faults
 from trtfleet.records.io_types import typed_inputs, typed_outputs
-from trtfleet.records.trial import TrialResult
+from trtfleet.records.trial import LOG_NOTE, TrialResult
 from trtfleet.results.locations import without_secrets
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.queued_study import QueuedStudy
@@ -103,11 +103,18 @@ class Recorder:
         if trial.kept_engine and row["status"] == "ok" and not outcome.layers:
             first = self._winners.row_of(trial.kept_engine)
             row |= cast(Row, {column: first.get(column) for column in _PROFILE_COLUMNS})
-        if (serving := self._campaign.serving) and row["status"] == "ok":
+        if (
+            (serving := self._campaign.serving)
+            and row["status"] == "ok"
+            and trial.config.batch_sizes
+        ):
             row |= serving_columns(row, goal_of(trial.workload, serving))
         if trial.first_error and row["status"] in ("build_failed", "unsupported"):
             row["error"] = f"{trial.first_error}\nLeaving layers in float did not help."
             row["float_fallback"] = None
+        if outcome.log and row["status"] != "ok":
+            name = self._folder.store.write_log(trial.trial_id, outcome.log)
+            row["error"] = f"{row['error']}{LOG_NOTE.format(name)}"
         # The store would do so itself, but the log and the study show the error too.
         return {**row, "error": without_secrets(error)} if (error := row.get("error")) else row
 
@@ -118,7 +125,7 @@ class Recorder:
         if outcome.layers or graph.sensitivity:
             layers = outcome.layers, graph.sensitivity, quantized_nodes(graph)
             writes.append(store.stage_layers(trial.trial_id, *layers))
-        is_new = trial.purpose != "screen" and not trial.kept_engine
+        is_new = trial.purpose not in ("screen", "baseline") and not trial.kept_engine
         # A rebuilt contender's rank is open until all of its round is in.
         wanted = self._winners.wants_engine(row["config_id"]) or (
             trial.purpose == "confirm" and self._campaign.storage.keep_engines != "none"
