@@ -18,6 +18,7 @@ from testbed.servers import wait_until
 from testbed.standins import inject_fault, standin_runtime
 from trtfleet.actors import DeviceRunner, node_room, parallel_builds, trial
 from trtfleet.actors.supervisor import Worker
+from trtfleet.records.config import Recipe
 from trtfleet.records.devices import Device
 from trtfleet.records.trial import ENGINE_FILE
 
@@ -164,6 +165,18 @@ def test_builders_that_cannot_start_cost_no_row_and_are_not_tried_again(
     monkeypatch.setattr(Worker, "_spawn", lambda worker: spawned.append(spawn(worker)))
     assert [it.columns["status"] for it in run_in_turn(runner, requests)] == ["ok"] * 3
     assert len(spawned) == 2
+
+
+def test_an_existing_engine_is_loaded_scored_and_timed_but_not_built(start, workload, tmp_path):
+    runner = start("compiler")
+    (request,) = requests_for(runner, workload, 2)
+    (tmp_path / "engine.plan").write_bytes(b"in production")
+    config = replace(request.config, recipe=Recipe("unknown"), baseline="its hash")
+    (result,) = runner.confirm([replace(request, config=config, engine=tmp_path)])
+    row = result.columns
+    assert (row["status"], row["precision"], row["build_s"]) == ("ok", "unknown", None)
+    assert row["accuracy"] == workload.reference_accuracy and row["run_count"] >= 1000
+    assert (result.engine / "engine.plan").read_bytes() == b"in production"
 
 
 def test_a_suspended_workers_clock_and_timeout_stand_still(faults):

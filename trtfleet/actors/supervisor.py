@@ -163,7 +163,7 @@ class Worker:
         self.stop()
         self._starter.shutdown()
 
-    def _answers_within(self, timeout_s: float, label: str | None) -> bool:
+    def _answers_within(self, timeout_s: float, label: str | None = None) -> bool:
         deadline_s, longest_s = self.clock_s() + timeout_s, _FEED_INTERVAL_S if label else timeout_s
         while not self._connection.poll(max(min(deadline_s - self.clock_s(), longest_s), 0.01)):
             if self.clock_s() >= deadline_s:

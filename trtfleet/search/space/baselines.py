@@ -19,7 +19,7 @@ from trtfleet.records.runtimes import DeviceInfo
 from trtfleet.records.space import Space
 from trtfleet.records.trial import ENGINE_FILE
 from trtfleet.records.workload import Workload
-from trtfleet.search.space.configurations import Workloads, runs_model
+from trtfleet.search.space.configurations import Membership, Workloads
 
 _MAX_METADATA_BYTES = 1 << 20
 
@@ -29,6 +29,7 @@ class Baselines:
 
     def __init__(self, campaign: Campaign, workloads: Workloads) -> None:
         self._campaign, self._workloads = campaign, workloads
+        self._membership = Membership(campaign, workloads)
         self._models = {it.name: it for it in campaign.models}
         files = {file for it in campaign.models for file in it.baseline_files().values()}
         self._hashes = {file: _hash(file) for file in files}
@@ -56,17 +57,13 @@ class Baselines:
 
     def why_outside(self, config: Config, device_type: str) -> str | None:
         """Why the campaign would not measure this baseline there now; None if it would."""
-        campaign, space = self._campaign, self._campaign.space_for(config.runtime)
-        model = self._models.get(config.model)
-        file = model and _file_for(model, device_type)
+        if reason := self._membership.why_subject_is_outside(config):
+            return reason
+        file = _file_for(self._models[config.model], device_type)
         if not file or config.baseline != self._hashes[file]:
             return "the model no longer has this engine as its baseline"
-        names = [it.name for it in campaign.runtimes] or [config.runtime]
-        if config.runtime not in names or not runs_model(campaign, config.runtime, config.model):
-            return f"the runtime {config.runtime!r} no longer runs {config.model!r}"
-        workload = self._workloads.get((config.model, config.dims))
-        if not (workload and all(n in space.dims.get(name, [n]) for name, n in config.dims)):
-            return "the dims are no longer in [space]"
+        space = self._campaign.space_for(config.runtime)
+        workload = self._workloads[config.model, config.dims]
         if config.batch_size not in _batch_sizes(space, workload):
             return "the batch_size is no longer in [space]"
         return None

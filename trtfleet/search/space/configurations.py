@@ -175,7 +175,8 @@ class Membership:
             config, recipe=parent_of(self._campaign.quantization, config.recipe, recipes)
         )
 
-    def why_outside(self, config: Config) -> str | None:
+    def why_subject_is_outside(self, config: Config) -> str | None:
+        """As `why_outside`, by its model, its runtime and its dims alone."""
         campaign, space = self._campaign, self._spaces(config.runtime)
         if all(model.name != config.model for model in campaign.models):
             return f"the model {config.model!r} has left the campaign"
@@ -185,6 +186,13 @@ class Membership:
         workload = self._workloads.get((config.model, config.dims))
         if not (workload and all(n in space.dims.get(name, [n]) for name, n in config.dims)):
             return "the dims are no longer in [space]"
+        return None
+
+    def why_outside(self, config: Config) -> str | None:
+        if reason := self.why_subject_is_outside(config):
+            return reason
+        campaign, space = self._campaign, self._spaces(config.runtime)
+        workload = self._workloads[config.model, config.dims]
         recipes = self._recipes(config.runtime, config.model, config.dims)
         if not workload.fixed_precision and config.recipe not in recipes:
             plain = {replace(it, settings_hash=None, passes=()) for it in recipes}
