@@ -15,6 +15,7 @@ from tests.support.small_graphs import resnet
 from trtfleet.engines.torch_graph import TorchGraph
 from trtfleet.engines.torch_operators import OPERATORS
 from trtfleet.graphs.graph import Graph
+from trtfleet.graphs.session import Session
 from trtfleet.records.errors import TrialError
 
 
@@ -61,6 +62,57 @@ def test_each_of_onnxs_own_cases_is_right_or_refused():
             wrong.append(case.name)
     assert not wrong
     assert right >= {*OPERATORS, "If"}
+
+
+def one_node(op_type, *inputs, **attributes):
+    """ONNX Runtime's and PyTorch's ways to run it."""
+    given = {f"in{at}": np.asarray(it) for at, it in enumerate(inputs) if it is not None}
+    names = ["" if it is None else f"in{at}" for at, it in enumerate(inputs)]
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node(op_type, names, ["y"], **attributes)],
+        *("one", [], [onnx.helper.make_empty_tensor_value_info("y")]),
+        [onnx.numpy_helper.from_array(it, name) for name, it in given.items()],
+    )
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    model = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    return (
+        lambda: Session(model.SerializeToString()).run({})["y"],
+        lambda: TorchGraph(Graph(model), torch.device("cpu")).run({}, ["y"])["y"].numpy(),
+    )
+
+
+PICTURE = np.arange(26 * 14, dtype=np.float32).reshape(1, 1, 26, 14)
+NEAREST = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+CUBIC = {"coordinate_transformation_mode": "align_corners", "mode": "cubic"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "attributes"),
+    [
+        (("Resize", PICTURE, None, None, [1, 1, 22, 46]), NEAREST),
+        (("Resize", PICTURE, None, np.float32([1, 1, 1.5, 3])), NEAREST),
+        (("Slice", PICTURE, [-99], [-999], [3], [-1]), {}),
+        (("Squeeze", PICTURE, np.int64([])), {}),
+        (("Range", 0.1, 1e9, 123456789.123), {}),
+        (("GatherElements", [5, 6, 7], np.int32([-1, 0])), {}),
+    ],
+)
+def test_corners_that_onnxs_cases_miss_are_right(arguments, attributes):
+    expected, found = (run() for run in one_node(*arguments, **attributes))
+    np.testing.assert_allclose(found, expected, 1e-12, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "attributes"),
+    [
+        (("Resize", PICTURE, None, np.float32([1, 1, 2.03, 1])), NEAREST),
+        (("Resize", PICTURE, None, None, [1, 1, 9, 9]), CUBIC | {"cubic_coeff_a": -0.5}),
+        (("GatherElements", [5, 6, 7], [3]), {}),
+    ],
+)
+def test_corners_that_pytorch_takes_otherwise_are_refused(arguments, attributes):
+    with pytest.raises((TrialError, RuntimeError), match=r"not defined there|out of bounds"):
+        one_node(*arguments, **attributes)[1]()
 
 
 @pytest.mark.parametrize("make", [vision_transformer, resnet])

@@ -5,7 +5,8 @@ TensorRT offers none of these: it fuses tensors away, and TensorRT-RTX cannot tu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class TorchGraph:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         if graph.opset < _OLDEST_OPSET:
             raise TrialError("unsupported", f"its opset is older than {_OLDEST_OPSET}")
-        self._device = device
+        self.device = device
         self._steps = list(map(self._step, graph.nodes))
         self._weights = {name: self._tensor(values) for name, values in graph.weights.items()}
         self._input_types = {it.name: it.type.tensor_type.elem_type for it in graph.inputs}
@@ -75,12 +76,12 @@ class TorchGraph:
                     values.pop(name, None)
         return {name: values[name] for name in outputs}
 
-    def _take(self, step: _Step, values: dict[str, Tensor]) -> None:
+    def _take(self, step: _Step, values: MutableMapping[str, Tensor]) -> None:
         inputs = [values[name] if name else None for name in step.inputs]
         try:
             if step.op_type == "If":
                 branch = step.attributes["then_branch" if inputs[0] else "else_branch"]
-                inner = values | branch.weights
+                inner = ChainMap(dict(branch.weights), values)
                 for inner_step in branch.steps:
                     self._take(inner_step, inner)
                 made = [inner[name] for name in branch.outputs]
@@ -96,16 +97,14 @@ class TorchGraph:
     def _compute(self, step: _Step, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         count = TENSOR_INPUTS.get(step.op_type, len(inputs))
         tensors = inputs[:count]
-        if any(it is not None and it.device.type == self._device.type for it in tensors):
-            tensors = [it if it is None else it.to(self._device) for it in tensors]
+        if any(it is not None and it.device.type == self.device.type for it in tensors):
+            tensors = [it if it is None else it.to(self.device) for it in tensors]
         plain = [it if it is None else it.tolist() for it in inputs[count:]]
         made = OPERATORS[step.op_type](*tensors, *plain, **step.attributes)
-        if step.op_type == "Range" and inputs[0] is not None:
-            made = made.to(inputs[0].dtype)
         return list(map(self._placed, [made] if isinstance(made, Tensor) else made))
 
     def _placed(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device) if tensor.numel() > _MOST_HOST_VALUES else tensor
+        return tensor.to(self.device) if tensor.numel() > _MOST_HOST_VALUES else tensor
 
     def _tensor(self, values: Array) -> Tensor:
         element = helper.np_dtype_to_tensor_dtype(values.dtype)
@@ -114,7 +113,7 @@ class TorchGraph:
         if element == TensorProto.FLOAT8E4M3FN:  # PyTorch does not read it from numpy.
             return self._tensor(values.astype(np.float32)).to(TYPES[element])
         is_for_host = values.dtype.kind != "f" and values.size <= _MOST_HOST_VALUES
-        return torch.tensor(values, device="cpu" if is_for_host else self._device)
+        return torch.tensor(values, device="cpu" if is_for_host else self.device)
 
     def _step(self, node: NodeProto) -> _Step:
         if node.domain not in STANDARD_DOMAINS or node.op_type not in (*OPERATORS, "If"):

@@ -41,7 +41,8 @@ def carry_out(offload: Offload, device_type: str, results: Path) -> None:
     try:
         _write_runs(offload, device_type, results)
     except TrialError as error:  # After any other, the worker is replaced.
-        traceback.clear_frames(error.__traceback__)  # They hold tensors.
+        traceback.clear_frames(error.__traceback__)  # They hold tensors, as its context's do.
+        error.__context__ = None
         raise
     finally:
         gc.collect()
@@ -76,7 +77,7 @@ def _outputs(runner: TorchGraph, batches: Iterable[Batch], names: list[str]) -> 
 
 
 def _statistics(runner: TorchGraph, batches: Iterable[Batch], run: StatisticsRun) -> dict[str, Any]:
-    totals = _Totals(run)
+    totals = _Totals(run, runner.device)
     for batch in batches:
         runner.run(batch.tensors, (), totals.add)
     return totals.fields()
@@ -85,8 +86,8 @@ def _statistics(runner: TorchGraph, batches: Iterable[Batch], run: StatisticsRun
 class _Totals:
     """What `quantize.statistics` gathers in numpy."""
 
-    def __init__(self, run: StatisticsRun) -> None:
-        self._run, self._inputs = run, set(run.channels.values())
+    def __init__(self, run: StatisticsRun, device: torch.device) -> None:
+        self._run, self._inputs, self._device = run, set(run.channels.values()), device
         self._peaks: dict[str, Tensor] = {}
         self._shapes: dict[str, list[int]] = {}
         self._histograms: dict[str, Tensor] = {}
@@ -96,8 +97,9 @@ class _Totals:
         self._lengths: dict[object, int] = {}
 
     def add(self, name: str, values: Tensor) -> None:
+        # A tensor that is made of a few integers may be on the host in a short batch alone.
         if name in self._run.watched:
-            magnitudes = values.abs().flatten()
+            magnitudes = values.to(self._device).abs().flatten()
             finite = magnitudes.nan_to_num(0, 0)
             peak = finite.amax() if finite.numel() else finite.new_zeros(())
             self._peaks[name] = self._peaks.get(name, peak).maximum(peak)
@@ -107,7 +109,7 @@ class _Totals:
                     self._shapes[name] = list(values.shape)
         for are_last in (True, False):
             if (name, are_last) in self._inputs:
-                self._add_channels((name, are_last), values)
+                self._add_channels((name, are_last), values.to(self._device))
 
     def fields(self) -> dict[str, Any]:
         sums = {key: it.cpu().numpy() for key, it in self._sums.items()}
@@ -160,5 +162,6 @@ def _distances(
 
 
 def _squared_distance(exact: Tensor, other: Tensor) -> float:
-    """Over the values that are finite in both."""
+    """As `quantize.sensitivity` takes it: over the values that are finite in both."""
+    other = other if other.shape == exact.shape else torch.zeros_like(exact)
     return float((exact.double() - other.double()).nan_to_num(0, 0, 0).square().sum())

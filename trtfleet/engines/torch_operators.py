@@ -31,7 +31,7 @@ TYPES: dict[int, torch.dtype] = {
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 # How many leading inputs are tensors. The others are sizes or axes, and come as Python values.
 TENSOR_INPUTS = {
-    **dict.fromkeys(("ConstantOfShape", "Range"), 0),
+    "ConstantOfShape": 0,
     **dict.fromkeys(("CumSum", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split"), 1),
     **dict.fromkeys(("Squeeze", "Tile", "Trilu", "Unsqueeze", *_REDUCTIONS), 1),
 }
@@ -177,7 +177,8 @@ def _slice(
 ) -> Tensor:
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
-        taken = range(x.shape[axis])[start:end:step]
+        # Going backwards, ONNX moves a start that is too low to the first value.
+        taken = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         forwards = taken if step > 0 else taken[::-1]  # PyTorch has no negative steps.
         part = slice(forwards[0], forwards[-1] + 1, abs(step)) if taken else slice(0)
         x = x[(slice(None),) * (axis % x.dim()) + (part,)]
@@ -214,15 +215,21 @@ def _resize(
     origin = coordinate_transformation_mode
     kept = sizes[:2] == list(x.shape[:2]) if sizes else scales and scales[:2] == [1, 1]
     _need(kept and x.dim() == 4, "resizing anything but a picture's two sides")
-    sides: dict[str, Any] = {"size": sizes[2:]} if sizes else {"scale_factor": (scales or [])[2:]}
+    exact = (sizes or [side * it for side, it in zip(x.shape, scales or (), strict=True)])[2:]
+    sides = list(map(int, exact))
+    _need(sides == exact, "a scale that gives part of a pixel")  # Each library rounds its own way.
     if mode == "nearest":
         _need((origin, nearest_mode) == ("asymmetric", "floor"), f"{origin}, {nearest_mode}")
-        return functional.interpolate(x, **sides)
-    is_centred = origin in ("half_pixel", "pytorch_half_pixel") and cubic_coeff_a == -0.75
+        # In ONNX Runtime's arithmetic: `interpolate` takes the neighbour at some exact borders.
+        for axis, side in enumerate(sides, 2):
+            sources = torch.arange(side) / (torch.tensor(side) / x.shape[axis])
+            x = x.index_select(axis, sources.long().to(x.device))
+        return x
+    _need(cubic_coeff_a == -0.75, f"cubic_coeff_a = {cubic_coeff_a}")
+    is_centred = origin in ("half_pixel", "pytorch_half_pixel")
     _need(is_centred or (origin == "align_corners" and sizes), f"{mode} with {origin}")
-    resized = functional.interpolate(x, **sides, mode=f"bi{mode}", align_corners=not is_centred)
-    _need(origin != "pytorch_half_pixel" or 1 not in resized.shape[2:], "resizing to one pixel")
-    return resized
+    _need(origin != "pytorch_half_pixel" or 1 not in sides, "resizing to one pixel")
+    return functional.interpolate(x, sides, mode=f"bi{mode}", align_corners=not is_centred)
 
 
 def _cum_sum(x: Tensor, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Tensor:
@@ -230,8 +237,9 @@ def _cum_sum(x: Tensor, axis: int | list[int], *, exclusive: int = 0, reverse: i
     return x.cumsum(axis if isinstance(axis, int) else axis[0], dtype=x.dtype)
 
 
-def _range(start: float, limit: float, delta: float) -> Tensor:
-    return torch.arange(max(math.ceil((limit - start) / delta), 0)) * delta + start
+def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    count = max(math.ceil((limit - start).item() / delta.item()), 0)
+    return torch.arange(count, dtype=start.dtype, device=start.device) * delta + start
 
 
 def _cast(x: Tensor, *, to: int, saturate: int = 1) -> Tensor:
@@ -285,7 +293,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape)),  # type: ignore[no-untyped-call]
     "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])),
     "Gather": lambda x, at, *, axis=0: x[(slice(None),) * (axis % x.dim()) + (at.long(),)],
-    "GatherElements": lambda x, at, *, axis=0: x.gather(axis, at.long() % x.shape[axis]),
+    "GatherElements": lambda x, at, *, axis=0: x.gather(axis, at + (at < 0) * x.shape[axis]),
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.dim())), keepdim=True),
@@ -321,7 +329,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "Softplus": functional.softplus,
     "Split": _split,
-    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(axes),
+    "Squeeze": lambda x, axes=None: x.squeeze(axes) if axes else x.squeeze(),
     "Tile": lambda x, repeats: x.repeat(repeats),
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(range(x.dim()))[::-1]),
     "Trilu": lambda x, k=0, *, upper=1: x.triu(k) if upper else x.tril(k),
