@@ -137,6 +137,8 @@ def run_campaign(job, search, folder=None, source=ROOT, watch=None):
         sys.exit("The campaign used several cards. Leave it one, with CUDA_VISIBLE_DEVICES.")
     card = {k: v for k, v in time_use["cards"][0].items() if k not in ("device_uuid", "host")}
     stages_s = {key: time_use[key] for key in ("preparing_s", "starting_s")}
+    # The rest of the card's `prepare_s` lies within those two.
+    stages_s["offloads_s"] = max(card["held_s"] - sum(card[key] for key in _CARD_STAGES), 0)
     return {
         **process,
         **card_of(rows[0]["device_name"], rows[0]["device_uuid"]),

@@ -2,16 +2,19 @@
 
 import json
 import logging
+import socket
 from contextlib import contextmanager
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from testbed.campaigns import write_model
+from testbed.campaigns import write_campaign, write_model
 from testbed.standins import standin_runtime
 from tests.support.placed_models import vision_transformer, write_net
-from trtfleet import quantize, workloads
+from trtfleet import quantize, search, workloads
 from trtfleet.actors import DeviceRunner
 from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import Graph
@@ -23,7 +26,10 @@ from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.runtimes import GraphTarget
 from trtfleet.records.settings import validate
 from trtfleet.search.folder import references
+from trtfleet.search.folder.locks import lock_folder
+from trtfleet.search.head_start import HeadStart
 from trtfleet.search.lending import Lender
+from trtfleet.search.loop import time_use as stopwatch
 from trtfleet.search.loop.time_use import TimeUse
 
 SETTINGS = QuantizationSettings(sensitivity_samples=2)
@@ -148,6 +154,46 @@ def test_a_driver_that_is_out_of_reach_leaves_it_to_the_cpu(lend, tmp_path, capl
     assert "the driver is out of reach" in caplog.text
 
 
+def test_a_silent_caller_holds_up_no_other_and_the_key_is_needed():
+    lender = Lender(SimpleNamespace(gpus=list), TimeUse())
+    with lender.serving(True, frozenset()) as access, socket.create_connection(access.address):
+        with pytest.raises(AuthenticationError):
+            Client(access.address, authkey=b"another")
+        with Client(access.address, authkey=access.key) as borrower:
+            borrower.send(("nothing", None))
+            assert borrower.recv() is None
+
+
+def test_no_gpu_is_borrowed_once_another_driver_has_the_folder(tmp_path):
+    fleet = SimpleNamespace(await_gpus=lambda: ["a GPU"])
+    head_start = HeadStart(None, tmp_path, None, fleet, None, None)
+    head_start._has_claimed = True
+    assert head_start.find_gpu()
+    with lock_folder(tmp_path):
+        assert not head_start.find_gpu()
+
+
+def test_an_offload_between_trials_is_neither_idle_time_nor_overhead(monkeypatch):
+    clock = SimpleNamespace(now_s=0)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    time_use, device = TimeUse(), SimpleNamespace(uuid="GPU-1", device_type="T4", host="node")
+    trial = SimpleNamespace(columns={"measure_s": 4}, card_build_s=None)
+    clock.now_s = 10
+    time_use.note_offload(device, 5)
+    time_use.note_start()
+    clock.now_s = 15
+    time_use.note_return(device, 5, [trial])
+    clock.now_s = 25
+    time_use.note_offload(device, 8)
+    clock.now_s = 30
+    time_use.note_return(device, 8, [trial])  # It waited 3 s for the offload.
+    time_use.note_held([device])
+    for _ in range(2):
+        (card,) = time_use.summary(0).cards
+        assert (card.prepare_s, card.held_s, card.overhead_s, card.idle_s) == (13, 20, 2, 2)
+        assert (card.busy_share, card.wall_busy_share) == (0.8, 0.7)
+
+
 def test_only_a_long_run_is_worth_a_gpu(lend, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "16")
     vit_b = {"model_flops_per_sample": 3.5e10, "model_parameters": 8.6e7}
@@ -158,7 +204,9 @@ def test_only_a_long_run_is_worth_a_gpu(lend, tmp_path, monkeypatch):
     assert not offloading.gpu_pays(vit_b, 1e6)
 
 
-def test_a_campaign_keeps_to_the_device_that_it_began_with(lend, sweep, tmp_path, out, caplog):
+def test_a_campaign_keeps_to_the_device_that_it_began_with(
+    lend, sweep, tmp_path, out, caplog, monkeypatch
+):
     def began_with(folder):
         return json.loads((folder / "campaign.json").read_text())["references"]["net"]["{}"]
 
@@ -177,6 +225,10 @@ def test_a_campaign_keeps_to_the_device_that_it_began_with(lend, sweep, tmp_path
     (out / "campaign.json").write_text(json.dumps(notes))
     sweep(ONE_TRIAL)
     assert began_with(out)["device_name"] is None
+    caplog.clear()
+    monkeypatch.setattr(search.driver.cluster, "list_devices", lambda *_: [])
+    assert search.plan(write_campaign(tmp_path, ONE_TRIAL, ["net"]), out) == []
+    assert "Preparing net" in caplog.text and "Tesla T4" not in caplog.text
 
     notes = references.CampaignNotes(references={"net": {"{}": {"accuracy": 0.75}}})
     references.note_references(notes, {("net", ()): shared})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -15,11 +16,21 @@ _LIMIT_AND_USE = (
 )
 
 
-def room_of_a_card(root: Path = Path("/")) -> tuple[int, float]:
-    """Its share of the cores, and of the free memory in bytes."""
-    cores, free_bytes = cpu_threads(root), float(psutil.virtual_memory().available)
+class Memory(NamedTuple):
+    total: int
+    free: int
+
+
+def memory_bytes(root: Path = Path("/")) -> Memory:
+    machine = psutil.virtual_memory()
+    total, free = machine.total, machine.available
     for names in _LIMIT_AND_USE:
         if limited := cgroup_limit(root / "sys/fs/cgroup", names):
-            free_bytes = min(free_bytes, max(limited[0] - limited[1], 0))
+            total, free = min(total, limited[0]), min(free, max(limited[0] - limited[1], 0))
+    return Memory(total, free)
+
+
+def room_of_a_card(root: Path = Path("/")) -> tuple[int, float]:
+    """Its share of the cores, and of the free memory in bytes."""
     cards = max(len(list((root / "dev").glob("nvidia[0-9]*"))), 1)
-    return cores // cards, free_bytes / cards
+    return cpu_threads(root) // cards, memory_bytes(root).free / cards

@@ -21,6 +21,7 @@ from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.records.samples import Array, read_batches, sample_count
 from trtfleet.records.workload import GRAPH_FILE, Workload
 
+CHECKED_SAMPLES = 2  # Of an offload, on the CPU. One would not show a fault in batching.
 _STAND_IN_SAMPLES = 8
 # The first drops a ReLU before an FP8 Q node, which changes the result.
 _UNSAFE_FUSIONS = ("ReluQuantRewrite", "ClipQuantRewrite")

@@ -20,7 +20,7 @@ from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import Graph
 from trtfleet.graphs.opsets import convert_opset
 from trtfleet.graphs.session import Session
-from trtfleet.quantize.calibration import Samples, saved, session_in
+from trtfleet.quantize.calibration import CHECKED_SAMPLES, Samples, saved, session_in
 from trtfleet.quantize.layers import MatrixLayer
 from trtfleet.quantize.plan import Plan
 from trtfleet.quantize.qdq import QdqWriter, planned_placement, quantized_layers, weight_grid
@@ -98,7 +98,9 @@ def _from_gpu(
     if not offloading.gpu_pays(workload.features, cpu_s):
         return None
     first_middle_last = {run.choices[at] for at in (0, len(run.choices) // 2, -1)}
-    checked = replace(run, rows=run.rows[:1], choices=tuple(sorted(first_middle_last)))
+    checked = replace(
+        run, rows=run.rows[:CHECKED_SAMPLES], choices=tuple(sorted(first_middle_last))
+    )
 
     def difference(expected: Array, results: Path) -> str | None:
         found, ours = np.sqrt(next(read_run(results, 0))), np.sqrt(expected)

@@ -17,7 +17,7 @@ import numpy as np
 from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import RESHAPING_OPS, Graph, is_op
 from trtfleet.graphs.session import Session, same_values
-from trtfleet.quantize.calibration import Samples, saved, session_in
+from trtfleet.quantize.calibration import CHECKED_SAMPLES, Samples, saved, session_in
 from trtfleet.quantize.calibrators import clipping_range, count_magnitudes
 from trtfleet.quantize.layers import MatrixLayer
 from trtfleet.records.errors import InputError
@@ -70,7 +70,7 @@ def collect(
     with saved(graph, watched) as folder:
         session = functools.cache(lambda: session_in(folder))
 
-        def on_cpu(part: Samples, size: int | None = 1) -> Statistics:
+        def on_cpu(part: Samples, size: int | None) -> Statistics:
             return _gather(session(), part, watched, quantizable, weighted, size)
 
         channels = {it.name: Channels(it.node.input[0], it.is_linear) for it in weighted}
@@ -121,10 +121,10 @@ def _from_gpu(
     samples: Samples,
     run: StatisticsRun,
     batch_size: int | None,
-    on_cpu: Callable[[Samples], Statistics],
+    on_cpu: Callable[[Samples, int], Statistics],
 ) -> Statistics | None:
     """As `_gather`, where a GPU pays and agrees with the CPU."""
-    workload, checked = samples.workload, samples.first(1)
+    workload, checked = samples.workload, samples.first(CHECKED_SAMPLES)
     cpu_s = offloading.cpu_time_s(workload.features, len(samples.rows), reduces=True)
     if not offloading.gpu_pays(workload.features, cpu_s):
         return None
@@ -136,11 +136,13 @@ def _from_gpu(
             return "it meets NaN or infinity"  # Only the CPU may say that the data is at fault.
         return _difference(found, expected)
 
-    subject, offload = (
+    offload = samples.offload(folder, runs, cpu_s, batch_size)
+    with offloading.offloaded(
         f"{workload.name}: the calibration",
-        samples.offload(folder, runs, cpu_s, batch_size),
-    )
-    with offloading.offloaded(subject, offload, lambda: on_cpu(checked), difference) as found:
+        offload,
+        lambda: on_cpu(checked, offload.batch_size),
+        difference,
+    ) as found:
         return Statistics(**next(read_run(found.folder, 1))) if found else None
 
 

@@ -14,6 +14,7 @@ import optuna
 import pandas as pd
 
 from trtfleet import cluster
+from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.quantize.recipes import needs_data
 from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, load_campaign
@@ -99,8 +100,13 @@ def plan(
 ) -> list[Plan]:
     """Check a campaign as `run` would, and say what it would do. Nothing is built or stored."""
     campaign, place, _ = _load(campaign, out)
-    workloads = _prepare(campaign, place)
     store = ResultStore(place.results)
+    # It borrows no GPU, but judges the rows by the reference that `run` would take.
+    access = GpuAccess(
+        None, b"", campaign.hardware.prepare_on_gpu, cpu_references(store.read_notes())
+    )
+    with access.granted(lambda: False):
+        workloads = _prepare(campaign, place)
     folder = folders.CampaignFolder(campaign, workloads, store, retry_failed=retry_failed)
     found = cluster.list_devices(address, campaign.runtime_specs())
     cards = Counter(device_info.device.device_type for device_info in found)

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import psutil
-
 from trtfleet import cluster, quantize
+from trtfleet.actors.node_room import memory_bytes
 from trtfleet.graphs.offloading import GpuAccess
+from trtfleet.records.activities import activity
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.cores import cpu_threads
 from trtfleet.records.interrupts import deferred_interrupt
@@ -59,10 +59,13 @@ class HeadStart:
         tasks = cpu_threads() // _CORES_OF_A_TASK
         for _ in range(_FIRST_REWRITES + (tasks > _FIRST_REWRITES)):
             cluster.import_ahead(quantize.rewrite)
-        self._most_ahead = min(tasks - 1, psutil.virtual_memory().available // _BYTES_OF_A_MODEL)
+        self._most_ahead = min(tasks - 1, memory_bytes().free // _BYTES_OF_A_MODEL)
 
     def find_gpu(self) -> bool:
         """Whether a GPU is at hand for the model that is being prepared."""
+        # Of two drivers that began together, the other may be measuring by now.
+        if is_held(self._folder):
+            return False
         if not self._has_claimed and self._may_claim(1):
             self._claim()
         return self._has_claimed and bool(self._fleet.await_gpus())
@@ -92,9 +95,7 @@ class HeadStart:
         self._has_claimed = True
 
     def _prepare_in_task(self, index: int) -> None:
-        campaign = self._campaign
-        with suppress(Exception):  # The driver then prepares it, and says what is wrong.
-            cluster.on_cpu(
-                *(self._access.call, prepare_model, campaign, campaign.models[index]),
-                threads=cpu_threads(),
-            )
+        campaign, model = self._campaign, self._campaign.models[index]
+        # After a failure the driver prepares it, and says what is wrong.
+        with suppress(Exception), activity(f"Preparing {model.name}"):
+            cluster.on_cpu(self._access.call, prepare_model, campaign, model, threads=cpu_threads())

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,15 +35,14 @@ class Lender:
         self._fleet, self._time_use = fleet, time_use
         self._unfit_cards: set[str] = set()
         self._answering: list[threading.Thread] = []
-        self._is_closed = False
+        self._key, self._is_closed = secrets.token_bytes(32), False
 
     @contextmanager
     def serving(
         self, is_wanted: bool | None, cpu_references: frozenset[str]
     ) -> Iterator[GpuAccess]:
-        key = secrets.token_bytes(32)
-        with Listener(("127.0.0.1", 0), backlog=64, authkey=key) as listener:
-            access = GpuAccess(listener.address, key, is_wanted, cpu_references)
+        with Listener(("127.0.0.1", 0), backlog=64) as listener:
+            access = GpuAccess(listener.address, self._key, is_wanted, cpu_references)
             accepting = threading.Thread(target=self._accept, args=[listener], daemon=True)
             accepting.start()
             try:
@@ -56,16 +55,19 @@ class Lender:
 
     def _accept(self, listener: Listener) -> None:
         while not self._is_closed:
-            with suppress(OSError, EOFError, AuthenticationError):
-                thread = threading.Thread(
-                    target=self._answer, args=[listener.accept()], daemon=True
-                )
-                thread.start()
-                self._answering.append(thread)
+            with suppress(OSError):
+                threading.Thread(target=self._greet, args=[listener.accept()], daemon=True).start()
+
+    def _greet(self, caller: Connection) -> None:
+        """Not in `accept`, where a caller that says nothing would hold up all the others."""
+        with caller, suppress(OSError, EOFError, AuthenticationError):  # It may have been killed.
+            deliver_challenge(caller, self._key)
+            answer_challenge(caller, self._key)
+            self._answering.append(threading.current_thread())
+            self._answer(caller)
 
     def _answer(self, borrower: Connection) -> None:
-        # The borrower may have been killed.
-        with borrower, suppress(OSError, EOFError), temporary_folder() as inbox:
+        with temporary_folder() as inbox:
             subject, offload = borrower.recv()
             found = self._run(subject, offload, inbox)
             borrower.send(found)

@@ -54,9 +54,10 @@ class DeviceHost:
         )
         self._runner = DeviceRunner(runtimes, use_gpu)
         self._resources.callback(self._runner.close)
+        device_info = self._runner.describe()
+        # Only now: a GPU in exclusive mode takes one process, which must be the runtime's.
         if expects_offloads:
             self._runner.expect_offloads()
-        device_info = self._runner.describe()
         self.device = device_info.device
         return device_info
 

@@ -8,9 +8,8 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 
-import psutil
-
 from trtfleet import cluster, quantize
+from trtfleet.actors.node_room import memory_bytes
 from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.activities import activity
 from trtfleet.records.config import Recipe
@@ -105,7 +104,7 @@ def _lane(workload: Workload, recipe: Recipe) -> str | None:
         needed_bytes = _COPIES_IN_ALL_LANES * folder_bytes(workload.graph)
     except OSError:  # The rewrite will say what has become of it.
         return None
-    has_room = needed_bytes < psutil.virtual_memory().total
+    has_room = needed_bytes < memory_bytes().total
     if has_room and cpu_threads() >= _CORES_FOR_ALL_LANES:
         return recipe.precision
     return _LANES.get(recipe.precision)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtfleet.records.devices import Device
 from trtfleet.records.notes import CardTime, RunTime
@@ -17,6 +18,12 @@ from trtfleet.records.trial import TrialResult
 logger = logging.getLogger(__name__)
 
 _STAGES = ("prepare", "build", "evaluate", "measure", "overhead", "idle")
+
+
+class _Offload(NamedTuple):
+    device: Device
+    began: float
+    ended: float
 
 
 class TimeUse:
@@ -30,7 +37,7 @@ class TimeUse:
         self._driver_s = 0.0
         self._cards: dict[str, CardTime] = {}
         self._assigned_s: dict[str, float] = defaultdict(float)
-        self._offloads: list[tuple[Device, float]] = []
+        self._offloads: list[_Offload] = []
 
     def note_preparing(self) -> None:
         self._preparing = time.monotonic()
@@ -53,7 +60,9 @@ class TimeUse:
     def note_return(self, device: Device, seconds: float, results: Iterable[TrialResult]) -> None:
         """An assignment has ended after `seconds`; a lost one has no results."""
         card = self._card(device)
-        self._assigned_s[device.uuid] += seconds
+        # It may have begun by waiting for an offload.
+        waited_s = self._offloaded_s(device.uuid, since=time.monotonic() - seconds)
+        self._assigned_s[device.uuid] += seconds - waited_s
         for result in results:
             self.trials += 1
             build_s = result.columns.get("build_s")
@@ -62,8 +71,9 @@ class TimeUse:
             card.measure_s += result.columns.get("measure_s") or 0
 
     def note_offload(self, device: Device, seconds: float) -> None:
-        """Any thread may call this."""
-        self._offloads.append((device, seconds))
+        """One has just ended. Any thread may call this."""
+        now = time.monotonic()
+        self._offloads.append(_Offload(device, now - seconds, now))
 
     @contextmanager
     def driver_working(self) -> Iterator[None]:
@@ -77,10 +87,13 @@ class TimeUse:
         now = time.monotonic()
         first_trial = self._first_trial or now
         preparing_s = self._prepared - self._preparing
-        while self._offloads:
-            device, seconds = self._offloads.pop()
-            self._card(device).prepare_s += seconds
+        for device in [it.device for it in self._offloads]:
+            self._card(device).prepare_s = self._offloaded_s(device.uuid, since=-math.inf)
         wall_s = now - self._began
+        cards = [
+            _settled(it, self._assigned_s[key], self._offloaded_s(key, since=first_trial), wall_s)
+            for key, it in self._cards.items()
+        ]
         run = RunTime(
             started_at=self.started_at,
             trials=self.trials,
@@ -90,9 +103,13 @@ class TimeUse:
             trials_s=now - first_trial,
             rewriting_s=rewriting_s,
             driver_s=self._driver_s,
-            cards=[_settled(it, self._assigned_s[key], wall_s) for key, it in self._cards.items()],
+            cards=cards,
         )
         return run.model_copy(update=_to_milliseconds(run))
+
+    def _offloaded_s(self, uuid: str, since: float) -> float:
+        own = [it for it in self._offloads if it.device.uuid == uuid]
+        return sum(max(it.ended - max(it.began, since), 0.0) for it in own)
 
     def _card(self, device: Device) -> CardTime:
         if device.uuid not in self._cards:
@@ -102,12 +119,14 @@ class TimeUse:
         return self._cards[device.uuid]
 
 
-def _settled(card: CardTime, assigned_s: float, wall_s: float) -> CardTime:
+def _settled(card: CardTime, assigned_s: float, offloaded_s: float, wall_s: float) -> CardTime:
+    """`offloaded_s` is the part of its `prepare_s` that came after the first trial began."""
     busy_s = card.build_s + card.evaluate_s + card.measure_s
     assigned_s = max(assigned_s, busy_s)
-    held_s = max(card.held_s, assigned_s)
-    rest = {"held_s": held_s, "overhead_s": assigned_s - busy_s, "idle_s": held_s - assigned_s}
-    share = {"busy_share": round(busy_s / held_s, 4) if held_s else None}
+    used_s = assigned_s + offloaded_s
+    held_s = max(card.held_s, used_s)
+    rest = {"held_s": held_s, "overhead_s": assigned_s - busy_s, "idle_s": held_s - used_s}
+    share = {"busy_share": round((busy_s + offloaded_s) / held_s, 4) if held_s else None}
     share["wall_busy_share"] = round((card.prepare_s + busy_s) / wall_s, 4)
     return card.model_copy(update=_to_milliseconds(dict(card) | rest) | share)
 
