@@ -20,9 +20,8 @@ batch_size = 1
 confirm = 0
 [measurement]
 max_time_s = 0.05
-[[models]]
-source = "zoo:vgg7_cifar"
 """
+HUB_MODEL = "[[models]]\nsource = 'zoo:vgg7_cifar'\n"
 
 
 @pytest.fixture
@@ -31,9 +30,9 @@ def run(tmp_path, out, monkeypatch):
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 0}')
     prepare = driver.prepare
 
-    def run(meanwhile, keys="", address=None):
+    def run(meanwhile, keys="", address=None, first=HUB_MODEL):
         monkeypatch.setattr(driver, "prepare", lambda *it: meanwhile() or prepare(*it))
-        (tmp_path / "campaign.toml").write_text(CAMPAIGN + keys)
+        (tmp_path / "campaign.toml").write_text(CAMPAIGN + first + keys)
         return search.run(tmp_path / "campaign.toml", out, address)
 
     return run
@@ -70,10 +69,13 @@ def test_a_bad_model_ends_the_workers_that_had_started(run, out):
 def test_meanwhile_a_dead_actor_is_replaced_and_the_next_model_prepared(run, tmp_path, monkeypatch):
     monkeypatch.setattr(head_start, "cpu_threads", lambda: 8)
     monkeypatch.setattr(head_start, "_BYTES_OF_A_MODEL", 1)
+    monkeypatch.setattr(head_start, "_loads_slowly", lambda _: True)  # It saves an export.
+    monkeypatch.setattr(head_start, "_FIRST_REWRITES", 0)
     in_driver, fill = [], reference._fill
     monkeypatch.setattr(
         reference, "_fill", lambda *it: in_driver.append(it[1].spec.name) or fill(*it)
     )
+    write_model(tmp_path, "first", seed=40)
     write_model(tmp_path, seed=41)
     earlier, fleets, new_fleet = descendants(), [], driver.cluster.Fleet
     monkeypatch.setattr(
@@ -87,8 +89,8 @@ def test_meanwhile_a_dead_actor_is_replaced_and_the_next_model_prepared(run, tmp
         worker.parent().kill()
         wait_until(lambda: node.slots[0].has_ended, "the death to be seen", 300)
 
-    assert list(run(kill_actor, model_table()).status) == ["ok", "ok"]
-    assert "net" not in in_driver
+    assert list(run(kill_actor, model_table(), first=model_table("first")).status) == ["ok", "ok"]
+    assert in_driver == ["first"]
 
 
 def refuse():

@@ -47,9 +47,7 @@ class HeadStart:
 
     def begin(self) -> None:
         """Start a private Ray and its workers now, where that would otherwise be waited for."""
-        models = self._campaign.models
-        # Loading PyTorch takes longer than their start. With ONNX files, errors come at once.
-        is_slow = any(model.kind != "onnx" for model in models)
+        is_slow = _loads_slowly(self._campaign)
         if not (is_slow and cluster.would_be_private(self._address) and self._may_claim(0)):
             return
         # Starting Ray is mostly waiting. Neither it nor the import is safe to interrupt.
@@ -99,3 +97,8 @@ class HeadStart:
         # After a failure the driver prepares it, and says what is wrong.
         with suppress(Exception), activity(f"Preparing {model.name}"):
             cluster.on_cpu(self._access.call, prepare_model, campaign, model, threads=cpu_threads())
+
+
+def _loads_slowly(campaign: Campaign) -> bool:
+    """Loading PyTorch takes longer than starting workers. With ONNX files, errors come at once."""
+    return any(model.kind != "onnx" for model in campaign.models)
