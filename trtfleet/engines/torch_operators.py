@@ -215,9 +215,10 @@ def _resize(
     origin = coordinate_transformation_mode
     kept = sizes[:2] == list(x.shape[:2]) if sizes else scales and scales[:2] == [1, 1]
     _need(kept and x.dim() == 4, "resizing anything but a picture's two sides")
-    exact = (sizes or [side * it for side, it in zip(x.shape, scales or (), strict=True)])[2:]
-    sides = list(map(int, exact))
-    _need(sides == exact, "a scale that gives part of a pixel")  # Each library rounds its own way.
+    scaled = [side * it for side, it in zip(x.shape, scales or (), strict=False)]
+    # Each library rounds those in its own way.
+    _need(all(it == int(it) for it in scaled), "a scale that gives part of a pixel")
+    sides = (sizes or list(map(int, scaled)))[2:]
     if mode == "nearest":
         _need((origin, nearest_mode) == ("asymmetric", "floor"), f"{origin}, {nearest_mode}")
         # In ONNX Runtime's arithmetic: `interpolate` takes the neighbour at some exact borders.
