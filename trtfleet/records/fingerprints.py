@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dis
 import hashlib
+import importlib.util
 import pickle
 import site
 import sys
 import sysconfig
 import weakref
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
+
+from trtfleet.records.user_code import source_hashes
 
 _PROTOCOL = 5
 _LIBRARY_FOLDERS = (
@@ -76,6 +80,9 @@ class Fingerprint(pickle.Pickler):
         name = value.__name__ if is_module else value.__qualname__
         # What a library's function returns may hold the user's values.
         is_closure = isinstance(value, FunctionType) and "<locals>" in name
+        if home and _is_library(home) and isinstance(value, FunctionType):
+            # `functools.wraps` gives the user's wrapper the name of a library's function.
+            home = sys.modules.get(value.__globals__.get("__name__", home.__name__), home)
         if home and _is_library(home):
             return [home.__name__, name, _cells(value) if is_closure else None]
         if value in self._seen:
@@ -86,7 +93,9 @@ class Fingerprint(pickle.Pickler):
         if isinstance(value, FunctionType):
             scope, names = value.__globals__, dict.fromkeys(_names(value.__code__))
             used = {it: scope[it] for it in names if it in scope and it not in _BOOKKEEPING}
-            return [value.__code__, value.__defaults__, value.__kwdefaults__, _cells(value), used]
+            late = [_sources(it) for it in _imports(value.__code__, scope.get("__package__"))]
+            defaults = value.__defaults__, value.__kwdefaults__
+            return [value.__code__, defaults, _cells(value), vars(value), used, late]
         members = {key: it for key, it in vars(value).items() if key not in _BOOKKEEPING}
         return [name, getattr(value, "__bases__", ()), members]
 
@@ -100,6 +109,10 @@ def _is_library(module: ModuleType) -> bool:
         return _is_library(package)
     if file is None:
         return module.__name__ in sys.stdlib_module_names
+    return _is_installed(file)
+
+
+def _is_installed(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
 
 
@@ -111,6 +124,28 @@ def _names(code: CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names(inner)
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """The modules that the code may import as it runs."""
+    steps = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME" and (package or not level.argval):
+            module = importlib.util.resolve_name("." * level.argval + step.argval, package)
+            yield from (module, *(f"{module}.{it}" for it in names.argval or ()))
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _imports(inner, package)
+
+
+def _sources(module: str) -> dict[str, str]:
+    """The hashes of its files, if it is the user's own. It is not imported."""
+    with suppress(ValueError):  # It has no spec, as `__main__`.
+        if spec := importlib.util.find_spec(module.partition(".")[0]):
+            place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+            if place and not _is_installed(place):
+                return source_hashes(f"{module}:_", Path(place).parent)
+    return {}
 
 
 def _cells(function: FunctionType) -> list[Any]:

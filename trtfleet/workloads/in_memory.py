@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import inspect
 import itertools
 import keyword
@@ -25,6 +26,8 @@ from trtfleet.records.user_code import STATED_HASH, describe_fault
 
 # Only the driver loads the model and the data, so a module with no file can hold them.
 _HOLDER = "trtfleet_sweep"
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_NO_SETTINGS = {*vars(torch.nn.Module()), "_trainer"}  # PyTorch's and Lightning's bookkeeping.
 
 
 @contextmanager
@@ -34,14 +37,16 @@ def model_table(
     """A `[[models]]` entry that holds until the block ends. `data` is by key."""
     holder = ModuleType(_HOLDER)
     table: dict[str, Any] = {"source": model}
-    names: list[str] = []
+    inputs: list[inspect.Parameter] = []
+    modes: dict[torch.nn.Module, bool] = {}
     if isinstance(model, torch.nn.Module):
         model = getattr(model, "_orig_mod", model)  # From under `torch.compile`.
         made = model if example is None else (model, _as_tensors(example))
         vars(holder)["model"] = lambda fingerprint: made
         # The weights do not show that `forward` was edited, and a stale export would be measured.
         arguments = {"fingerprint": _fingerprint(_structure(model), "model").hash}
-        name, names = type(model).__name__, _input_names(model)
+        name, inputs = type(model).__name__, _inputs(model)
+        modes = {part: part.training for part in model.modules()}
         table = {"source": f"{_HOLDER}:model", "name": name, "arguments": arguments}
     elif not isinstance(model, str | Path):
         raise InputError(
@@ -52,7 +57,7 @@ def model_table(
         raise InputError("`example` is for a torch.nn.Module. Leave it out.")
     for key, given in data.items():
         if _is_in_memory(given):
-            vars(holder)[key] = _factory(given, names)
+            vars(holder)[key] = _factory(given, inputs)
             table[key] = {"factory": f"{_HOLDER}:{key}"}
         elif given is not None:
             table[key] = given
@@ -60,8 +65,13 @@ def model_table(
     if sys.modules.setdefault(_HOLDER, holder) is not holder:
         raise InputError("This process is running another sweep. Wait until that has ended.")
     try:
+        # A copy is measured, but a lambda in it still calls the original's layers.
+        for part in modes:
+            part.training = False
         yield table
     finally:
+        for part, is_training in modes.items():
+            part.training = is_training
         del sys.modules[_HOLDER]
 
 
@@ -79,26 +89,23 @@ def _unpicklable(what: str, error: Exception) -> InputError:
     )
 
 
-def _structure(model: torch.nn.Module) -> list[Any]:
+def _structure(part: torch.nn.Module) -> list[Any]:
     """Each part's class and settings. Weights are hashed as the model is loaded."""
-    structure = []
-    for name, part in model.named_modules():
-        if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
-            structure.append([name, getattr(part, "code", None)])
-            continue
-        own = {
-            key: list(value.values()) if _is_hooks(key, value) else value
-            for key, value in vars(part).items()
-            if key not in ("training", "_parameters", "_modules", "_trainer")
-            and not (key.endswith(("_with_kwargs", "_always_called")) or "backward" in key)
-        }
-        structure.append([name, type(part), own])
-    return structure
-
-
-def _is_hooks(key: str, value: object) -> bool:
-    """Their ids count all the hooks that this process has made."""
-    return key.endswith("_hooks") and isinstance(value, dict)
+    if isinstance(part, torch.jit.ScriptModule):
+        # Only a frozen module's code shows its attributes and the functions that it calls.
+        frozen = torch.jit.freeze(copy.deepcopy(part).eval(), optimize_numerics=False)
+        code, constants = frozen.code_with_constants
+        return [code, constants.const_mapping]
+    inner = {name: _structure(it) for name, it in part.named_children()}
+    if isinstance(part, torch.fx.GraphModule):
+        return [part.code, dict(part.named_buffers()), inner]
+    own = {
+        # A hook's id counts all the hooks that this process has made.
+        key: list(value.values()) if key in _HOOKS else value
+        for key, value in vars(part).items()
+        if key in (*_HOOKS, "_buffers") or key not in _NO_SETTINGS
+    }
+    return [type(part), own, inner]
 
 
 def _write_metric(function: Callable[..., Any]) -> str:
@@ -128,15 +135,11 @@ def _write_metric(function: Callable[..., Any]) -> str:
     return f"{cached_folder('metrics', key, fill)}/sweep_metric.py:{name}"
 
 
-def _input_names(model: torch.nn.Module) -> list[str]:
+def _inputs(model: torch.nn.Module) -> list[inspect.Parameter]:
     if isinstance(model, torch.jit.ScriptModule):
         return []
     parameters = inspect.signature(model.forward).parameters.values()
-    return [
-        it.name
-        for it in parameters
-        if it.kind == it.POSITIONAL_OR_KEYWORD and it.default is it.empty
-    ]
+    return [it for it in parameters if it.kind == it.POSITIONAL_OR_KEYWORD]
 
 
 def _as_tensors(example: Any) -> Any:
@@ -153,14 +156,14 @@ def _is_in_memory(data: Any) -> bool:
     return not (data is None or isinstance(data, str | Path))
 
 
-def _factory(data: Any, names: Sequence[str]) -> Callable[[], Iterator[Any]]:
+def _factory(data: Any, inputs: Sequence[inspect.Parameter]) -> Callable[[], Iterator[Any]]:
     data = list(data) if isinstance(data, Iterator) else data  # It is read more than once.
 
     def samples() -> Iterator[Any]:
         # Random transforms would otherwise give other data on a resume.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            yield from (_named(item, names) for item in _items(data))
+            yield from (_named(item, inputs) for item in _items(data))
 
     return samples
 
@@ -201,7 +204,8 @@ def _unshuffled(loader: DataLoader[Any]) -> DataLoader[Any]:
 def _unbatched(batch: Any) -> Iterable[Any]:
     if not isinstance(batch, Mapping | tuple | list):
         return (row for row in _array(batch))
-    parts = [_array(it) for it in (batch.values() if isinstance(batch, Mapping) else batch)]
+    given = batch.values() if isinstance(batch, Mapping) else batch
+    parts = [list(_unbatched(it)) if isinstance(it, Mapping) else _array(it) for it in given]
     if len(lengths := dict.fromkeys(map(len, parts))) > 1:
         raise InputError(
             f"The data's arrays hold {' and '.join(map(str, lengths))} samples. Give each one row "
@@ -219,13 +223,17 @@ def _array(value: Any) -> Any:
     return np.asarray(value) if hasattr(value, "iloc") else value
 
 
-def _named(item: Any, names: Sequence[str]) -> Any:
+def _named(item: Any, inputs: Sequence[inspect.Parameter]) -> Any:
     """One sample. A tuple holds the inputs in the order of `forward`, and then any label."""
     if isinstance(item, Mapping):
         return {key: _array(value) for key, value in item.items()}
     if not isinstance(item, tuple | list):
         return _array(item)
     parts = tuple(map(_array, item))
-    if len(names) > 1 and len(parts) - len(names) in (0, 1):
-        return dict(zip([*names, "labels"], parts, strict=False))
+    if len(parts) == 2 and isinstance(parts[0], Mapping):
+        return {**_named(parts[0], ()), "labels": parts[1]}
+    # An optional input is fed only where the tuple is too long to hold just the others and a label.
+    count = max(sum(it.default is it.empty for it in inputs), len(parts) - 1)
+    if 1 < count <= min(len(inputs), len(parts)):
+        return dict(zip([*(it.name for it in inputs[:count]), "labels"], parts, strict=False))
     return parts[0] if len(parts) == 1 else parts
