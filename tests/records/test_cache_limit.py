@@ -3,9 +3,11 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from trtfleet.actors.builds import WaitingEngines
 from trtfleet.cli.main import main
 from trtfleet.records.cache_limit import lease, using_cache
 from trtfleet.records.files import cached_folder, is_damaged, stamps_file
@@ -65,6 +67,33 @@ with cache_limit.lease():
     time.sleep(0.02)
     assert main(["cache", "clear"]) == 0
     assert not (used.exists() or statistics.exists()) and all(it.exists() for it in mine)
+
+
+def test_clear_leaves_what_only_looks_like_ours_and_follows_no_link(cache, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "data").touch()
+
+    def cleared(*names):
+        for name in names:
+            (cache / name).mkdir(parents=True, exist_ok=True)
+            os.utime(cache / name, (0, 0))
+        assert main(["cache", "clear"]) == 0
+        return [not (cache / name).exists() for name in names]
+
+    unstamped, kernels = f"samples/{'a' * 32}", "kernels/T4_tensorrt-10.3_cuda-12.4"
+    assert cleared(unstamped, "builds/ops_cuda-12.4") == [True, False]
+    ours = entry("ours", 1, lambda folder: (folder / "link").symlink_to(elsewhere))
+    assert cleared("photos", unstamped, kernels) == [False, False, True]
+    assert not ours.exists() and (elsewhere / "data").exists()
+
+
+def test_an_actor_expires_only_its_own_builds(cache):
+    ours, theirs = cache / "builds" / ("a" * 16) / ("b" * 32), cache / "builds/release/v1"
+    for folder in (ours, theirs):
+        folder.mkdir(parents=True)
+        os.utime(folder, (0, 0))
+    WaitingEngines(SimpleNamespace(host="", uuid="", driver_version=""))
+    assert theirs.exists() and not ours.exists()
 
 
 def test_a_file_that_two_entries_share_counts_once(capsys, monkeypatch):

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 KERNELS_FILE = "kernels.cache"
 _RECEIPT_FILE = "receipt.json"
+_HEX = "[0-9a-f]"  # TRTFLEET_CACHE may name a folder with other builds in it.
 _LONGEST_WAIT_S = 24 * 3600  # By then its campaign has gone on without it.
 
 
@@ -124,7 +125,7 @@ class WaitingEngines:
     def __init__(self, device: Device) -> None:
         card = hash_json([device.host, device.uuid, device.driver_version])[:16]
         self._root = cache_root() / "builds" / card
-        for folder in self._root.parent.glob("*/*"):
+        for folder in self._root.parent.glob(f"{_HEX * 16}/{_HEX * 32}"):
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _LONGEST_WAIT_S:
                     shutil.rmtree(folder)

@@ -125,7 +125,7 @@ class ArtifactCache:
     def make_room(self, manifest: Manifest) -> None:
         """Evict the folders unused for longest until this one fits."""
         entries = []
-        for folder in self._root.iterdir():
+        for folder in self._root.glob("[0-9a-f]" * 32):  # Others are not ours.
             try:
                 size = folder_bytes(folder)
                 entries.append((folder.stat().st_mtime_ns, size, folder))

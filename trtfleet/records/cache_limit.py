@@ -47,8 +47,12 @@ KINDS = {
 _LIMITED_ELSEWHERE = ("artifacts", "chunks")  # By TRTFLEET_NODE_CACHE_GIB.
 _DEFAULT_LIMIT_GIB = 20.0
 _TRIM_INTERVAL_S = 60.0
-# TRTFLEET_CACHE may name a folder that holds other things too.
-_OUR_NAME = re.compile(r"[0-9a-f]{16,}(\.npz|\.lock)?|\.draft-.+|.+_cuda-.+")
+_OTHER_FOLDERS = ("stamps", "leases", "in-transit", "outbox")
+# Of the entries without stamps. Other programs name things after hashes too.
+_OUR_NAME = re.compile(
+    r"\w+/\.draft-.+|statistics/[0-9a-f]{32}\.(npz|lock)|kernels/.+_tensorrt(-rtx)?-.+_cuda-.+"
+)
+_HASH = re.compile(r"[0-9a-f]{16}|[0-9a-f]{32}|[0-9a-f]{64}")
 _own_leases: set[Path] = set()
 _roomy_until_s: dict[tuple[Path, int], float] = {}
 
@@ -186,8 +190,17 @@ def _users() -> _Users:
 def _entries() -> list[_Entry]:
     root, entries = cache_root(), []
     stamped = {it.name.rpartition("-")[0] for it in (root / "stamps").glob("*-*.json")}
-    for kind in filter(str.isidentifier, KINDS.keys() | stamped):
-        for path in (it for it in (root / kind).glob("*") if _OUR_NAME.fullmatch(it.name)):
+    kinds = set(filter(str.isidentifier, KINDS.keys() | stamped))
+    # TRTFLEET_CACHE may name a folder that holds other things too.
+    is_all_ours = {it.name for it in root.glob("*")} <= {*kinds, *_OTHER_FOLDERS}
+
+    def is_ours(path: Path) -> bool:
+        if _HASH.fullmatch(path.name):
+            return is_all_ours or stamps_file(path).exists()
+        return bool(_OUR_NAME.fullmatch(f"{path.parent.name}/{path.name}"))
+
+    for kind in kinds:
+        for path in filter(is_ours, (root / kind).glob("*")):
             with suppress(OSError):  # Another process has removed it.
                 inner = (Path(top, name) for top, _, names in os.walk(path) for name in names)
                 files = [it.lstat() for it in (inner if path.is_dir() else [path])]
