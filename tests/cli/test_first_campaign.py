@@ -17,6 +17,7 @@ from trtfleet.cli.campaign_flags import overrides_from
 from trtfleet.cli.main import COMMANDS, build_parser, main
 from trtfleet.records.campaign import load_campaign
 from trtfleet.records.campaign_schema import campaign_schema
+from trtfleet.search.first_campaign import _relative
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -55,6 +56,7 @@ def test_init_writes_a_campaign_that_runs_after_its_folder_has_moved(folder, mon
     ("words", "said"),
     [
         (["net.onnx", "--out", "net.npz"], "exists already"),
+        (["net.onnx", "--out", "new.onnx"], "Give --out a .toml file"),
         (["nett.onnx"], "Did you mean 'net.onnx'"),
         (["net.npz"], "is not a model"),
         (["net.onnx", "--limit", "5"], "--data"),
@@ -65,6 +67,22 @@ def test_init_refuses_bad_input_and_writes_nothing(folder, capsys, words, said):
     before = {it: it.read_bytes() for it in folder.iterdir()}
     assert main(["init", *words]) == 2 and said in capsys.readouterr().err
     assert {it: it.read_bytes() for it in folder.iterdir()} == before
+
+
+def test_init_keeps_a_file_that_appears_while_it_works(folder):
+    (folder / "slow.py").write_text(
+        "import pathlib, numpy\n"
+        "def data():\n"
+        "    pathlib.Path('campaign.toml').write_text('mine')\n"
+        "    return dict(numpy.load('net.npz'))"
+    )
+    assert main(["init", "net.onnx", "--data", "slow.py:data"]) == 2
+    assert (folder / "campaign.toml").read_text() == "mine"
+
+
+def test_init_takes_no_tensor_for_a_path():
+    table = {"source": "/app/net.onnx", "output": "/head/Gemm_output_0"}
+    assert _relative(table, Path("/app")) == table | {"source": "net.onnx"}
 
 
 def test_a_flag_replaces_only_its_own_key_and_starts_from_the_current_folder(folder):

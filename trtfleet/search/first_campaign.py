@@ -15,7 +15,6 @@ from trtfleet.records.cache_limit import using_cache
 from trtfleet.records.campaign import Campaign, tables_for_model, with_overrides
 from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.errors import InputError, printable
-from trtfleet.records.files import write_atomically
 from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.scales import SHARE
 from trtfleet.records.settings import validate
@@ -55,6 +54,8 @@ def write_first_campaign(file: Path, source: str, overrides: Mapping[str, Any]) 
     """
     if os.path.lexists(file):
         raise InputError(f"{file} exists already. Delete it, or choose another --out.")
+    if tables_for_model(str(file)):
+        raise InputError(f"`run` would take {file} for a model. Give --out a .toml file.")
     if (tables := tables_for_model(source)) is None:
         raise InputError(
             f"{source} is not a model that trtfleet reads. Give an .onnx file, a name such as "
@@ -73,7 +74,9 @@ def write_first_campaign(file: Path, source: str, overrides: Mapping[str, Any]) 
     tables = _relative({**tables, "models": model}, folder)
     text = _text(campaign, workload, tables, findings)
     try:
-        write_atomically(file, text.encode())
+        folder.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as new:  # It may have appeared meanwhile.
+            new.write(text)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}. Choose another --out.") from None
 
@@ -155,7 +158,8 @@ def _inline(value: Any) -> str:
 def _relative(value: Any, folder: Path) -> Any:
     """Paths near the campaign start from its folder, so that they can be moved together."""
     if isinstance(value, dict):
-        return {key: _relative(inner, folder) for key, inner in value.items()}
+        # A tensor's name often begins with a slash.
+        return {key: it if key == "output" else _relative(it, folder) for key, it in value.items()}
     if not (isinstance(value, str) and os.path.isabs(value)):
         return value
     # Through a link, ".." would lead elsewhere.
