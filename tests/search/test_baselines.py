@@ -63,6 +63,10 @@ def test_a_resume_measures_only_a_new_or_changed_baseline(fleet, sweep, engine):
     engine.write_bytes(len(metadata).to_bytes(4, "little") + metadata + b"newer")
     rows = sweep(tables)
     assert list(baselines(rows).engine_hash) == [hashlib.sha256(b"newer").hexdigest()] * 2
+    for replays in ("true", "false"):
+        rows = sweep(tables.replace("[space]", f"[space]\ncuda_graph = {replays}"))
+        assert len(baselines(rows)) == 2
+    sweep(tables)
     assert baselines(sweep(SPACE)).empty and not fleet.calls
 
 

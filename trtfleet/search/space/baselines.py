@@ -39,8 +39,7 @@ class Baselines:
         found, device_type = {}, device_info.device.device_type
         for runtime in device_info.runtimes:
             space = self._campaign.space_for(runtime.name)
-            # As quick as the campaign lets its own engines run.
-            replays = any(dict(space)["cuda_graph"]) if "cuda_graph" in runtime.options else None
+            replays = _replays(space) if "cuda_graph" in runtime.options else None
             for (model, dims), workload in self._workloads.items():
                 file = _file_for(self._models[model], device_type)
                 if not (file and capabilities(runtime.backend).loads_engines):
@@ -66,6 +65,8 @@ class Baselines:
         workload = self._workloads[config.model, config.dims]
         if config.batch_size not in _batch_sizes(space, workload):
             return "the batch_size is no longer in [space]"
+        if config.cuda_graph not in (None, _replays(space)):
+            return "cuda_graph has changed in [space]"
         return None
 
     def _folder(self, file: Path) -> Path:
@@ -77,6 +78,11 @@ class Baselines:
                 raise InputError(f"{file} has changed during the run. Run the same command again.")
 
         return cached_folder("baselines", self._hashes[file], fill)
+
+
+def _replays(space: Space) -> bool:
+    """A baseline is as quick as the campaign lets its own engines be."""
+    return any(dict(space)["cuda_graph"])
 
 
 def _batch_sizes(space: Space, workload: Workload) -> tuple[int, ...]:
