@@ -37,6 +37,13 @@ def test_it_times_an_engine_gives_remedies_and_leaves_nothing(tmp_path, monkeypa
     assert (list(tmp_path.iterdir()), os.environ["TRTFLEET_CACHE"]) == ([], str(tmp_path / "cache"))
 
 
+def test_it_gives_no_advice_about_its_own_test_models(monkeypatch, caplog):
+    case = contract.an_output_whose_shape_depends_on_the_data
+    monkeypatch.setattr(examination, "CASES", {case: contract.CASES[case]})
+    assert [it.status for it in examine(full=True) if it.check == "onnxruntime"] == ["ok"] * 2
+    assert not caplog.text
+
+
 def test_a_runtime_that_starts_and_cannot_build_is_broken(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("STANDIN_FAULTS", str(tmp_path))
     inject_fault(tmp_path, "abort")

@@ -124,7 +124,7 @@ def _scratch() -> Iterator[Path]:
         # Each trial leaves its engine in a temporary folder, for a driver to take.
         stack.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
         tempfile.tempdir = folder
-        for package in ("workloads", "quantize"):  # Their advice is for a user's own models.
+        for package in ("graphs", "workloads", "quantize"):  # Their advice is for a user's models.
             logger = logging.getLogger(f"trtfleet.{package}")
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.ERROR)
