@@ -284,12 +284,14 @@ def test_a_trial_cut_short_finds_its_engine_again(start, workload, faults, is_da
 
 
 def test_an_engine_that_nobody_came_for_is_deleted(start, faults):
-    old, new = (faults.parent / "cache/builds/card" / name for name in ("old", "new"))
-    for folder in (old, new):
+    names = f"{'a' * 16}/{'0' * 32}", f"{'a' * 16}/{'1' * 32}", "release/v1"
+    old, new, not_ours = (faults.parent / "cache/builds" / name for name in names)
+    for folder in (old, new, not_ours):
         folder.mkdir(parents=True)
-    os.utime(old, (0, 0))
+    for folder in (old, not_ours):
+        os.utime(folder, (0, 0))
     start("builder").describe()
-    assert waiting(faults) == [new]
+    assert set(waiting(faults)) == {new, not_ours}
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,9 @@ import os
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
-from trtfleet.actors.builds import WaitingEngines
 from trtfleet.cli.main import main
 from trtfleet.records.cache_limit import lease, using_cache
 from trtfleet.records.files import cached_folder, is_damaged, stamps_file
@@ -85,15 +83,6 @@ def test_clear_leaves_what_only_looks_like_ours_and_follows_no_link(cache, tmp_p
     ours = entry("ours", 1, lambda folder: (folder / "link").symlink_to(elsewhere))
     assert cleared("photos", unstamped, kernels) == [False, False, True]
     assert not ours.exists() and (elsewhere / "data").exists()
-
-
-def test_an_actor_expires_only_its_own_builds(cache):
-    ours, theirs = cache / "builds" / ("a" * 16) / ("b" * 32), cache / "builds/release/v1"
-    for folder in (ours, theirs):
-        folder.mkdir(parents=True)
-        os.utime(folder, (0, 0))
-    WaitingEngines(SimpleNamespace(host="", uuid="", driver_version=""))
-    assert theirs.exists() and not ours.exists()
 
 
 def test_a_file_that_two_entries_share_counts_once(capsys, monkeypatch):

@@ -63,10 +63,8 @@ def test_a_resume_measures_only_a_new_or_changed_baseline(fleet, sweep, engine):
     engine.write_bytes(len(metadata).to_bytes(4, "little") + metadata + b"newer")
     rows = sweep(tables)
     assert list(baselines(rows).engine_hash) == [hashlib.sha256(b"newer").hexdigest()] * 2
-    for replays in ("true", "false"):
-        rows = sweep(tables.replace("[space]", f"[space]\ncuda_graph = {replays}"))
-        assert len(baselines(rows)) == 2
-    sweep(tables)
+    rows = sweep(tables.replace("[space]", "[space]\ncuda_graph = false"))
+    assert [json.loads(it)["cuda_graph"] for it in baselines(rows).config] == [False] * 2
     assert baselines(sweep(SPACE)).empty and not fleet.calls
 
 
@@ -79,7 +77,8 @@ def test_each_gpu_gets_its_own_engine_and_one_that_does_not_load_is_named(fleet,
             failed(call.columns, "unsupported", "It is for another version.")
 
     fleet.script = script
-    tables = "baseline = { t4 = 'prod.engine', A100 = 'a100.engine' }\n" + SPACE
+    tables = "baseline = { t4 = 'prod.engine', A100 = 'a100.engine' }\n"
+    tables += "[space]\nprecision = 'fp16'\nbatch_size = 1\n[search]\nconfirm = 0\n"
     out = engine.parent / "out"
     assert main(["run", str(write_campaign(engine.parent, tables)), "--out", str(out)]) == 1
     assert "a100.engine was not measured. It is for another version." in capsys.readouterr().err
