@@ -67,6 +67,24 @@ with cache_limit.lease():
     assert not (used.exists() or statistics.exists()) and all(it.exists() for it in mine)
 
 
+def test_clear_leaves_what_only_looks_like_ours_and_follows_no_link(cache, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("elsewhere")
+    (elsewhere / "data").touch()
+
+    def cleared(*names):
+        for name in names:
+            (cache / name).mkdir(parents=True, exist_ok=True)
+            os.utime(cache / name, (0, 0))
+        assert main(["cache", "clear"]) == 0
+        return [not (cache / name).exists() for name in names]
+
+    unstamped, kernels = f"samples/{'a' * 32}", "kernels/T4_tensorrt-10.3_cuda-12.4"
+    assert cleared(unstamped, "builds/ops_cuda-12.4") == [True, False]
+    ours = entry("ours", 1, lambda folder: (folder / "link").symlink_to(elsewhere))
+    assert cleared("photos", unstamped, kernels) == [False, False, True]
+    assert not ours.exists() and (elsewhere / "data").exists()
+
+
 def test_a_file_that_two_entries_share_counts_once(capsys, monkeypatch):
     first = entry("first", 1)
     with lease():
