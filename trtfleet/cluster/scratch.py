@@ -41,7 +41,7 @@ def remove_if_unused(folder: Path) -> bool:
 
 
 @contextmanager
-def scratch_folder(parent: Path, prefix: str = "") -> Iterator[Path]:
+def scratch_folder(parent: Path, prefix: str = "trtfleet-") -> Iterator[Path]:
     """A new private folder in `parent`. Those with this prefix whose owners died are removed."""
     parent.mkdir(parents=True, exist_ok=True)
     for earlier in parent.glob(f"{prefix}*"):

@@ -32,6 +32,7 @@ from trtfleet.records.files import cache_root, hash_file, write_atomically
 PAGE_BYTES = 48 << 20
 # A log this small is not worth another job to empty it.
 _NEGLIGIBLE_BYTES = 2 << 20
+_ARCHIVE_PREFIX = "trtfleet-"  # The cache may be a folder that holds other files too.
 _ABANDONED_AFTER_S = 24 * 3600
 
 
@@ -109,7 +110,7 @@ def run(folder_id: str, job_id: str) -> int:
 def _outbox() -> Path:
     folder = cache_root() / "outbox"
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():
+    for path in folder.glob(f"{_ARCHIVE_PREFIX}*"):
         with suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                 path.unlink()
@@ -134,7 +135,7 @@ def pack(request: dict[str, Any]) -> dict[str, Any]:
             f"The head no longer has {out}. Put TRTFLEET_JOBS on lasting storage there. "
             "Submitting again continues from the rows that were fetched."
         )
-    archive_path = _outbox() / uuid.uuid4().hex
+    archive_path = _outbox() / f"{_ARCHIVE_PREFIX}{uuid.uuid4().hex}"
     spare = archive_path.with_suffix(".database")
     files = {}
     with zipfile.ZipFile(archive_path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

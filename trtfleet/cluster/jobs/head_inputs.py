@@ -46,7 +46,8 @@ def missing_chunks(trees: Iterable[Tree]) -> list[str]:
             os.utime(folder / digest)
         else:
             missing.append(digest)
-    kept = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in folder.iterdir())
+    chunks = folder.glob(f"*{'[0-9a-f]' * 64}*")  # With the drafts that a killed job left.
+    kept = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in chunks)
     excess = sum(size for _, size, _ in kept) - cache_limit_bytes()
     for _, size, path in kept:
         if excess > 0 and path.name not in needed:
