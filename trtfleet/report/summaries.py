@@ -21,6 +21,7 @@ _MAX_NAMED = 30
 _MAX_MESSAGE_CHARACTERS = 1500
 _CAUSE_CHARACTERS = 160
 _STAGES = {
+    "prepare_s": "Preparing",
     "build_s": "Building",
     "evaluate_s": "Evaluating",
     "measure_s": "Measuring",
