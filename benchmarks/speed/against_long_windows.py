@@ -51,6 +51,7 @@ def figures(window, batch_size):
         "slowest_ms": max(window.times_ms),
         "duration_s": window.duration_s,
         "pauses": len(window.pauses),
+        "paused_share": sum(seconds for _, seconds in window.pauses) / window.duration_s,
         **energy_columns([window], batch_size),
     }
 

@@ -20,12 +20,12 @@ from trtfleet.records.trial import MeasurementSettings
 
 
 class SimulatedWorker:
-    is_running = True
+    is_running, logged = True, ""
 
     def __init__(self, gpu):
         self.gpu = gpu
 
-    def call(self, method, key, *arguments, timeout_s):
+    def call(self, method, key, *arguments, **_):
         gpu = self.gpu
         if method == "measure":
             return measure_window(gpu, gpu, *arguments)

@@ -7,6 +7,7 @@ import pytest
 
 from testbed.power_sensor import BUSY_W, SimulatedGpu
 from trtfleet.actors.figures import energy_columns
+from trtfleet.actors.worker import meter
 from trtfleet.actors.worker.measuring import WindowPlan, measure_window
 
 PLAN = WindowPlan(warmup_s=0.2, max_time_s=3, median_precision=0.01, energy_window_s=0.6)
@@ -65,3 +66,39 @@ def test_a_window_that_may_not_go_on_says_how_unsure_it_is(monkeypatch):
         return energy_columns([window], 1)["energy_error_share"]
 
     assert error_share(0.0) < 0.01 < 0.02 < error_share(0.12)
+
+
+def test_no_run_goes_uncounted_where_an_engine_speeds_up(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch, 0.251)
+    enqueue = gpu.enqueue
+
+    def speeding_up():
+        gpu.run_s = 0.251 if len(gpu.starts_s) < 5 else 0.249
+        enqueue()
+
+    gpu.enqueue = speeding_up
+    assert abs(measure(gpu)[0]) < 0.02
+
+
+def test_a_first_run_that_stalls_is_not_taken_for_a_slow_engine(monkeypatch):
+    gpu = SimulatedGpu(monkeypatch, 0.003)
+    enqueue = gpu.enqueue
+
+    def stalling():
+        gpu.run_s = 0.003 if gpu.starts_s else 4.0
+        enqueue()
+
+    gpu.enqueue = stalling
+    error, window = measure(gpu)
+    assert abs(error) < 0.02
+    assert max(window.times_ms) == pytest.approx(3)
+
+
+def test_the_work_between_runs_does_not_grow_with_the_window(monkeypatch):
+    """Or the GPU would wait for it, and cool down, late in a soak."""
+    sizes = []
+    monkeypatch.setattr(meter, "_error_share", lambda ticks: sizes.append(len(ticks)))
+    gpu = SimulatedGpu(monkeypatch, 0.015, sample_s=0.025)
+    measure(gpu, replace(PLAN, max_time_s=20, median_precision=0.0))
+    *meanwhile, at_the_end = sizes
+    assert max(meanwhile) < 0.6 * at_the_end

@@ -56,9 +56,11 @@ def event_times(cuda: Cuda, enqueue: Callable[[], object]) -> RunTimes:
         launch(chunk := new_chunk(runs))
         return read(chunk)
 
-    while (first := run_alone(1))[0] >= _SLOW_RUN_MS:
-        yield first
-    runs = max(1, min(_MAX_CHUNK_RUNS, round(_CHUNK_MS / max(min(run_alone(2)), 1e-3))))
+    while (alone := run_alone(1))[0] >= _SLOW_RUN_MS:
+        yield alone
+    alone += run_alone(2)
+    runs = max(1, min(_MAX_CHUNK_RUNS, round(_CHUNK_MS / max(min(alone), 1e-3))))
+    yield alone  # Every run uses energy, so none is kept back.
     running, queued = new_chunk(runs), new_chunk(runs)
     launch(running)
     try:

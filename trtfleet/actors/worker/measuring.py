@@ -22,7 +22,7 @@ BLOCKS = 10
 _T_95 = dict(enumerate((12.71, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262), start=2))
 # With fewer, the true median lies outside the range of the runs more than once in twenty times.
 _RUNS_THAT_BRACKET = 6
-# A run this long is its own warm-up: the clocks rise within its first few percent.
+# Where time is short, a run this long is its own warm-up: the clocks rise in its first few percent.
 _WARM_RUN_S = 3.0
 _Z_95 = 1.96
 _CHECK_PERIOD_S = 0.1
@@ -95,7 +95,8 @@ def measure_window(engine: Engine, sensors: Sensors | None, plan: WindowPlan) ->
     ):
         began_s = started_s = time.perf_counter()
         times_ms = next(runs)
-        if times_ms[0] < 1000 * max(_WARM_RUN_S, plan.warmup_s):
+        # With a warm-up, the first run that counts is the third.
+        if times_ms[0] < 1000 * max(_WARM_RUN_S, plan.warmup_s, plan.runs_limit_s / 3):
             # The first chunk may have paid for lazy set-up, so the warm-up begins after it.
             warm_at_s = time.perf_counter() + plan.warmup_s
             while time.perf_counter() < warm_at_s:

@@ -23,6 +23,8 @@ _PLAUSIBLE_SHARE_OF_LIMIT = 1.5
 # A tick's time is known to a few milliseconds, so faster counters' ticks are taken together.
 _SHORTEST_STEP_S = 0.08
 _FEWEST_STEPS = 4
+# Disagreement has averaged out by then, and judging ever more steps would keep the GPU waiting.
+_MOST_STEPS_JUDGED = 100
 # The standard error at which a window may end: under a third of the 5% that counts as noise.
 _SETTLED_ERROR_SHARE = 0.016
 
@@ -93,7 +95,7 @@ class PowerLog:
 
     def is_unsettled(self) -> bool:
         """Whether the counter's steps disagree, so that more of them would change the mean."""
-        power = self._counter_power()
+        power = self._counter_power() if self.step_count < _MOST_STEPS_JUDGED else None
         if power is None or power.error_share is None:
             return False
         # Like Student's t, this asks more of few steps, which may agree by chance.
