@@ -12,8 +12,11 @@ from optuna.trial import TrialState, create_trial
 from testbed.scripted import stored_studies
 from trtfleet import results
 from trtfleet.records.errors import TrtfleetError
+from trtfleet.records.trial import TrialResult
 from trtfleet.search.folder import study_tables
+from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.studies import open_sqlite
+from trtfleet.search.folder.write_queue import WriteQueue
 
 GRID = "[space]\nprecision = 'fp32'\nbatch_size = [1, 2, 4, 8]\n[search]\nsampler = 'grid'\n"
 
@@ -52,6 +55,45 @@ def test_after_a_failed_write_no_later_one_is_made(fleet, sweep, out, monkeypatc
 
     assert results.open_store(out).read().empty
     assert {it.state for it in stored_studies(out)["T4"].trials} == {TrialState.FAIL}
+
+
+def test_ctrl_c_stores_every_row_that_is_waiting(fleet, sweep, out, monkeypatch):
+    put_engine, leave = results.ResultStore.put_engine, WriteQueue.__exit__
+    is_leaving = threading.Event()
+
+    def script(_):
+        if len(fleet.calls) == 4:
+            raise KeyboardInterrupt
+
+    fleet.script = script
+    monkeypatch.setattr(WriteQueue, "__exit__", lambda *it: is_leaving.set() or leave(*it))
+    monkeypatch.setattr(
+        results.ResultStore, "put_engine", lambda *it: is_leaving.wait(60) and put_engine(*it)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        sweep(GRID)
+
+    finished = [call.config.config_id for call in fleet.calls[:3]]
+    assert list(results.open_store(out).read().config_id) == finished
+    states = [it.state for it in stored_studies(out)["T4"].trials]
+    assert states == [TrialState.COMPLETE] * 3 + [TrialState.FAIL]
+
+
+def test_a_driver_that_has_lost_its_lease_writes_no_log_and_no_row(fleet, sweep, out, monkeypatch):
+    def taken_over(_):
+        raise TrtfleetError("Another driver has taken over.")
+
+    def crash(slot, request, *_):
+        monkeypatch.setattr(CampaignFolder, "check_still_ours", taken_over)
+        columns = run(slot, request).columns | {"status": "crashed", "error": "It aborted."}
+        return TrialResult(columns, log="The builder's last words.")
+
+    run, fleet.run = fleet.run, crash
+    with pytest.raises(TrtfleetError, match="taken over"):
+        sweep(GRID)
+
+    assert results.open_store(out).read().empty
+    assert not (out / "logs").exists()
 
 
 def test_a_winner_that_is_not_profiled_again_keeps_what_its_profile_showed(fleet, sweep):

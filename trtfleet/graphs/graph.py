@@ -204,7 +204,7 @@ class Graph:
         node.input.extend([""] * (index + 1 - len(node.input)))
         name = node.input[index]
         with self.linked() as links:
-            if name and self.sole_consumer(name) and tensors_read(node).count(name) == 1:
+            if name and self.sole_consumer(name) is node and tensors_read(node).count(name) == 1:
                 self.weights[name] = values
             else:
                 node.input[index] = self.add_weight(name or f"{node.name}_bias", values)

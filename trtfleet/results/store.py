@@ -174,11 +174,9 @@ class ResultStore:
             self._write_schema()
         self._files.write(name, without_secrets(json.dumps(value, indent=1) + "\n").encode())
 
-    def write_log(self, trial_id: str, text: str) -> str:
-        """Keep what a runtime logged during a trial, and give the file's name in the store."""
-        name = f"logs/{_file_name(trial_id)}.log"
-        self._files.write(name, without_secrets(text).encode(errors="replace"))
-        return name
+    def write_log(self, trial_id: str, text: str) -> None:
+        """Keep what a runtime logged during a trial."""
+        self._files.write(log_file(trial_id), without_secrets(text).encode(errors="replace"))
 
     def read_json(self, name: str) -> Any | None:
         """What `write_json` kept, or None."""
@@ -240,7 +238,7 @@ class ResultStore:
     def read_layers(self, trial_id: str) -> list[Layer] | None:
         """A trial's built layers, or None where none were kept."""
         stored = self._layers_record(trial_id)
-        if not (stored and stored["layers"]):
+        if not stored.get("layers"):
             return None
         known = {field.name for field in fields(Layer)}
         layers = (it | {"onnx_nodes": tuple(it["onnx_nodes"])} for it in stored["layers"])
@@ -465,6 +463,11 @@ def _parquet(table: pa.Table) -> bytes:
 
 def _file_name(trial_id: str) -> str:
     return quote(trial_id, safe="").replace(".", "%2E")
+
+
+def log_file(trial_id: str) -> str:
+    """The name of a trial's log in the store."""
+    return f"logs/{_file_name(trial_id)}.log"
 
 
 def _layers_file(trial_id: str) -> str:

@@ -15,6 +15,7 @@ from trtfleet.records.faults import check_cached, machine_faults
 from trtfleet.records.io_types import typed_inputs, typed_outputs
 from trtfleet.records.trial import LOG_NOTE, TrialResult
 from trtfleet.results.locations import without_secrets
+from trtfleet.results.store import log_file
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.queued_study import QueuedStudy
 from trtfleet.search.folder.resuming import provenance
@@ -113,15 +114,18 @@ class Recorder:
             row["error"] = f"{trial.first_error}\nLeaving layers in float did not help."
             row["float_fallback"] = None
         if outcome.log and row["status"] != "ok":
-            name = self._folder.store.write_log(trial.trial_id, outcome.log)
-            row["error"] = f"{row['error']}{LOG_NOTE.format(name)}"
+            row["error"] = f"{row['error']}{LOG_NOTE.format(log_file(trial.trial_id))}"
         # The store would do so itself, but the log and the study show the error too.
         return {**row, "error": without_secrets(error)} if (error := row.get("error")) else row
 
     def _file_writes(self, trial: Trial, outcome: TrialResult, row: Row) -> list[_Write]:
+        store = self._folder.store
+        writes: list[_Write] = []
+        if outcome.log and row["status"] != "ok":
+            writes.append(partial(store.write_log, trial.trial_id, outcome.log))
         if not trial.has_graph() or trial.purpose == "anchor":
-            return []
-        store, graph, writes = self._folder.store, trial.rewritten(), []
+            return writes
+        graph = trial.rewritten()
         if outcome.layers or graph.sensitivity:
             layers = outcome.layers, graph.sensitivity, quantized_nodes(graph)
             writes.append(store.stage_layers(trial.trial_id, *layers))
