@@ -49,12 +49,17 @@ def _percentile(counts: Array, percentile: float) -> float:
 def _least_squared_error(counts: Array, peak: float) -> float:
     used = np.flatnonzero(counts[1:]) + 1
     centres = np.minimum((_EDGES[used] + _EDGES[used + 1]) / 2, peak)
-    ranges = peak * np.geomspace(1 / 256, 1, 257)[:, None]
+    ranges = peak * np.geomspace(1 / 256, 1, 257)
     step = ranges / _LEVELS
+    moments = counts[used] * centres ** np.arange(3)[:, None]
+    below = np.pad(moments.cumsum(1), [(0, 0), (1, 0)])
+    above = np.pad(moments[:, ::-1].cumsum(1)[:, ::-1], [(0, 0), (0, 1)])
     # A value below half a step becomes zero; any other is off by a uniform part of a step.
-    rounding = np.where(centres < step / 2, centres**2, step**2 / 12)
-    errors = np.where(centres > ranges, (centres - ranges) ** 2, rounding) @ counts[used]
-    return float(ranges[np.argmin(errors), 0])
+    zeroed = below[:, np.searchsorted(centres, step / 2)]
+    count, total, squares = above[:, np.searchsorted(centres, ranges, "right")]
+    rounding = zeroed[2] + (below[0, -1] - zeroed[0] - count) * step**2 / 12
+    clipping = squares - 2 * ranges * total + ranges**2 * count
+    return float(ranges[np.argmin(rounding + clipping)])
 
 
 def _least_divergence(counts: Array, peak: float) -> float:
