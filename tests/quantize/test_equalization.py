@@ -141,3 +141,14 @@ def test_its_plan_gives_the_same_graph_and_refuses_other_widths(uneven, tmp_path
     (tmp_path / "plan.json").write_text(json.dumps(plan))
     with pytest.raises(InputError, match="31 factors for 32 channels"):
         rewritten(workload, "int8", WEAK, {"plan": tmp_path / "plan.json"})
+
+
+def test_a_model_can_be_both_equalized_and_smoothed(tmp_path):
+    net = perceptron()
+    net.weights["up.1"] *= np.float32(np.exp(np.linspace(-3, 0, 48)))
+    net.weights["down.1"] /= np.float32(np.exp(np.linspace(-3, 0, 48)))[:, None]
+    workload = workload_of(tmp_path, net.model(), net.samples(16))
+    graph = rewritten(workload, "int8", smoothquant_alpha=0.5)
+
+    plan = json.loads((graph.folder / PLAN_FILE).read_text())
+    assert plan["equalization"] and plan["tensors"].keys() == {"x_smoothed", "act_smoothed"}

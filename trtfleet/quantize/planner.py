@@ -265,9 +265,10 @@ class Planner:
         layers = {name: self._layer_plan(self._layers[name], chosen[name]) for name in chosen}
         fp32_nodes = self._fp32_nodes(placement, scales, layers)
         calibrated = self._has_data if needs_data(recipe) else None
-        original = (
-            self._activation_scales(placement, self._unequalized) if self._unequalized else {}
-        )
+        original = {}
+        # Smoothing adds tensors that the model lacks, and rules out a calibration cache.
+        if self._unequalized and not self._smoothing:
+            original = self._activation_scales(placement, self._unequalized)
         return Plan.model_validate(
             {
                 "format_version": FORMAT_VERSION,

@@ -63,6 +63,7 @@ class Winners:
         self._shortlist: list[Row] = []
         self._standings: list[_Standing] = []  # Of each row on the shortlist.
         self._unranked = 0
+        self._ranked_ahead: set[str] = set()  # The trials that led at the latest ranking.
         self.picks: list[Row] = []  # One for each comparable group, the best first.
         # By config_id, the trial under which the store keeps that configuration's engine.
         self.engines = {
