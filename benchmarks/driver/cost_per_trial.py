@@ -29,6 +29,7 @@ from testbed.scripted import ScriptedFleet
 from trtfleet import results, search
 from trtfleet.records.layers import Layer
 from trtfleet.records.trial import ENGINE_FILE
+from trtfleet.search.folder.resuming import provenance
 from trtfleet.search.loop.time_use import TimeUse
 from trtfleet.search.preparing import prepare
 from trtfleet.search.space.configurations import device_space
@@ -38,11 +39,13 @@ def fill_store(campaign, out, station, count):
     """Add rows like the one that is there."""
     store = results.ResultStore(out)
     (first,) = store.rows()
-    space = list(device_space(campaign, prepare(campaign), station))
+    workloads = prepare(campaign)
+    space = list(device_space(campaign, workloads, station))
     others = [config for config in space if config.config_id != first["config_id"]]
     store.extend(
         first
         | config.columns()
+        | provenance(config, workloads[config.model, config.dims], campaign.tolerances)
         | figures(config)
         | {"trial_id": uuid.uuid4().hex[:12], "started_at": datetime.now(timezone.utc)}
         | {"input_shapes": f'{{"x": [{config.batch_size}, 32]}}'}

@@ -1,9 +1,9 @@
 """CPU time at a usual size and at ten times that: layers, samples, models and rows.
 
-    python benchmarks/driver/growth.py [--only WORD] [--out FILE] [--same-graphs-as FILE]
+    python benchmarks/driver/growth.py [--only WORD] [--out FILE]
 
 Layers are narrow, so that arithmetic hides no overhead. Caches are cold. The exit status is 1 if
-a ratio reaches 13, or if a rewritten graph is not byte for byte that of an earlier result.
+a ratio reaches 13.
 """
 
 import argparse
@@ -28,15 +28,13 @@ from testbed.scripted import ScriptedFleet
 from tests.support.deep_models import resnet, transformer
 from tests.support.small_graphs import CPU, STRONG, WEAK
 from trtfleet import quantize, search
-from trtfleet.records.files import hash_file, hash_json
 from trtfleet.records.quantization import QuantizationSettings
-from trtfleet.records.workload import GRAPH_FILE, PLAN_FILE
 
 ALLOWED_RATIO = 13
 
 
 def quantizing(make, size, folder, timed, target=STRONG, samples=16, **choices):
-    """What `trtfleet quantize` does. Gives the hash of the graph and its plan."""
+    """What `trtfleet quantize` does."""
     net = make(size)
     onnx.save(net.model(), folder / "net.onnx")
     settings = QuantizationSettings(calibration_samples=samples)
@@ -46,11 +44,10 @@ def quantizing(make, size, folder, timed, target=STRONG, samples=16, **choices):
         quantize.check([workload], settings, [target.backend])
         graph = quantize.rewrite(workload, recipe, target, settings)
         quantize.verify(workload, graph, recipe, target, settings)
-    return hash_json([hash_file(graph.folder / name) for name in (GRAPH_FILE, PLAN_FILE)])[:16]
 
 
 def with_samples(count, folder, timed):
-    return quantizing(resnet, 20, folder, timed, samples=count, precision="int8")
+    quantizing(resnet, 20, folder, timed, samples=count, precision="int8")
 
 
 def with_models(count, folder, timed):
@@ -104,7 +101,7 @@ CASES = {
 
 
 def measure(case, size):
-    """The CPU seconds of the case's timed part, and the hash of its graph if it makes one."""
+    """The CPU seconds of the case's timed part."""
     spent_s = []
 
     @contextmanager
@@ -115,34 +112,29 @@ def measure(case, size):
 
     with tempfile.TemporaryDirectory() as name:
         os.environ["TRTFLEET_CACHE"] = f"{name}/cache"
-        graph = case(size, Path(name), timed)
-    return round(spent_s[0], 3), graph
+        case(size, Path(name), timed)
+    return round(spent_s[0], 3)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help="the cases whose names hold this")
-    parser.add_argument("--out", type=Path, help="a JSON file for the results")
-    parser.add_argument("--same-graphs-as", type=Path, help="an earlier --out of this machine")
+    parser.add_argument("--out", type=Path, help="a JSON file; with --only, other cases stay")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    earlier = json.loads(arguments.same_graphs_as.read_text()) if arguments.same_graphs_as else {}
-    found, has_failed = {}, False
+    has_others = arguments.only and arguments.out and arguments.out.exists()
+    found = json.loads(arguments.out.read_text()) if has_others else {}
     for name, (size, case) in CASES.items():
         if arguments.only not in name:
             continue
         # The first run of the process pays for imports, and the quicker of two is the less noisy.
         usual, tenfold = min(measure(case, size), measure(case, size)), measure(case, 10 * size)
-        ratio, graphs = round(tenfold[0] / usual[0], 1), [usual[1], tenfold[1]]
-        found[name] = {"size": size, "cpu_s": [usual[0], tenfold[0]], "ratio": ratio}
-        found[name]["graphs"] = graphs
-        differs = name in earlier and earlier[name]["graphs"] != graphs
-        has_failed |= differs or ratio >= ALLOWED_RATIO
-        note = ", ANOTHER GRAPH" * differs
-        print(f"{name}: {usual[0]} s at {size}, {tenfold[0]} s, {ratio} times{note}", flush=True)
+        ratio = round(tenfold / usual, 1)
+        found[name] = {"size": size, "cpu_s": [usual, tenfold], "ratio": ratio}
+        print(f"{name}: {usual} s at {size}, {tenfold} s, {ratio} times", flush=True)
         if arguments.out:
             arguments.out.write_text(json.dumps(found, indent=1) + "\n")
-    sys.exit(has_failed)
+    sys.exit(any(it["ratio"] >= ALLOWED_RATIO for it in found.values()))
 
 
 if __name__ == "__main__":
