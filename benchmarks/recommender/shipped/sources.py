@@ -21,6 +21,11 @@ from trtfleet.results import current_rows, load_results, open_store, to_rows
 
 BENCHMARKS = Path(__file__).resolve().parents[2]
 FOLDS = 5
+# The other recorded campaigns took turns at their GPU with other work, so nothing learns from them.
+CAMPAIGNS = (
+    *("cifar10/run", "resnet18/run", "speed/results/recorded"),
+    *("transformers/distilbert-run", "transformers/vit-b-run"),
+)
 # The power that the table's rows reach is the limit of the PCIe cards; the H100's was set lower.
 ENERGY_GPUS = {
     "A100": specs_of("A100-PCIe-40GB"),
@@ -147,8 +152,6 @@ def campaign_examples(folder):
 
 
 def load_examples(data):
-    """The two public tables, and every campaign recorded under benchmarks/ with its kernels."""
-    examples = [*energy_examples(data), *bert_examples(data)]
-    for kernels in sorted(BENCHMARKS.glob("**/kernels")):
-        examples += campaign_examples(kernels.parent)
-    return examples
+    """The two public tables, and our own `CAMPAIGNS`."""
+    ours = (example for name in CAMPAIGNS for example in campaign_examples(BENCHMARKS / name))
+    return [*energy_examples(data), *bert_examples(data), *ours]

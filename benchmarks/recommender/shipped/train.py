@@ -17,7 +17,7 @@ import pandas as pd
 import safetensors.numpy
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import HuberRegressor
-from sources import BENCHMARKS, FOLDS, fold_of, load_examples
+from sources import BENCHMARKS, FOLDS, campaign_examples, fold_of, load_examples
 
 from trtfleet.recommender.kernels import estimates
 from trtfleet.recommender.kernels.fitting import calibrate, fit
@@ -118,6 +118,13 @@ def main():
         parts = {"all": of_gpu, "untuned folds": of_gpu[~of_gpu["is_tuned"]]}
         parts |= dict(iter(of_gpu.groupby("source")))
         report[f"{gpu} GPU"] = {k: summary(it.drop(columns="is_tuned")) for k, it in parts.items()}
+    ours = list(campaign_examples(Path(__file__).with_name("h100")))
+    examined = [
+        scores(weights | others[fold], known, part)
+        for (fold, gpu), (weights, known, _) in exams.items()
+        if not gpu and (part := [it for it in ours if fold_of(it.family) == fold])
+    ]
+    report["campaign.toml on an H100"] = summary(pd.concat(examined))
     known_gpu = rows[rows["gpu"] == "known"].groupby("family")["latency_error"].mean()
     report["latency_error_by_family"] = known_gpu.round(3).sort_values().to_dict()
     Path(__file__).with_name("errors.json").write_text(json.dumps(report, indent=1) + "\n")
