@@ -20,8 +20,9 @@ demo: install
 install: $(VENV)/.installed
 
 # In the order of their names the slow files come early, and so neither core waits at the end.
+# The third process uses the time in which the others wait for Ray.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 # Files from most of the packages, which start no Ray and need no data.
 QUICK_TESTS := tests/graphs tests/importing tests/records \

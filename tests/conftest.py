@@ -9,6 +9,9 @@ from testbed.servers import postgres_url, s3_location  # noqa: F401
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import it before trtfleet.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("COLUMNS", None)  # readline sets it, and tables would be narrowed to fit.
+# With more test processes than cores, a thread that spins while it waits only holds up others.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import mlperf_loadgen as loadgen
 import numpy as np
-from served import TEXT_MODEL, sentences, served
+from served import QUANTIZATION, TEXT_MODEL, sentences, served
 from shared import (
     RTX_ON_HOPPER,
     Bench,
@@ -129,7 +129,7 @@ def main():
     workload = load(arguments.source or source, arguments.data, arguments.limit)
     spec = runtime_for(arguments, is_transformer=True)
     if arguments.prepare:
-        rewritten(workload, RTX_ON_HOPPER, "fp16")
+        rewritten(workload, RTX_ON_HOPPER, "fp16", QUANTIZATION)
         return
     with closing(Bench(spec, max(sizes))) as bench, tempfile.TemporaryDirectory() as scratch:
         row, request = served(bench, workload, sizes, limit_ms)

@@ -14,6 +14,7 @@ from trtfleet.serving.goal import goal_of, serving_columns
 from trtfleet.serving.lengths import bucket_shares
 
 TEXT_MODEL = "hf:dslim/bert-base-NER"
+QUANTIZATION = {"calibration_samples": 16}  # Enough for an engine that is only timed.
 
 
 def sentences(source, data, limit=None):
@@ -31,9 +32,8 @@ def sentences(source, data, limit=None):
 def served(bench, workload, batch_sizes, max_p99_ms, buckets=4, precision="fp16", **choices):
     """The engine's row with its simulated rate, and the request that measures it again."""
     serving = ServingSettings(rate_per_s=1, max_p99_ms=max_p99_ms, buckets=buckets)
-    request = bench.request(
-        workload, *rewritten(workload, bench.runtime.target, precision, **choices)
-    )
+    graph = rewritten(workload, bench.runtime.target, precision, QUANTIZATION, **choices)
+    request = bench.request(workload, *graph)
     sizes = {
         "batch_size": max(batch_sizes),
         "batch_sizes": tuple(batch_sizes),

@@ -244,6 +244,7 @@ def test_run_says_what_its_pick_costs_and_where_there_is_none(fleet, tmp_path, o
     def script(call):
         if (call.config.model, call.card) == ("other", "T4-0"):
             call.columns["latency_ms"] *= 100
+        call.columns["gpu_shared"] = call.card == "T4-0"
 
     fleet.script = script
     campaign = write_campaign(tmp_path, SPACE + "[targets]\nmax_latency_ms = 10", ("net", "other"))
@@ -251,6 +252,7 @@ def test_run_says_what_its_pick_costs_and_where_there_is_none(fleet, tmp_path, o
     said = capsys.readouterr().err
     assert said.count("warning: This pick loses 5.0 points") == 3
     assert "The best within one point is net · trt · fp16 · batch 8" in said
+    assert said.count("Another process was on the GPU") == 1
     assert said.count("Nothing meets") == 1 and "the targets for other on T4" in said
 
 

@@ -26,6 +26,8 @@ from trtfleet.records.trial import MeasurementSettings, TrialRequest, TrialResul
 OnStage = Callable[[str], None]
 # Winners take turns, so that a GPU that warms up favours none of them.
 _CONFIRM_ROUNDS = 3
+# On a smaller GPU, the memory of an idle PyTorch could cost a builder its fastest kernels.
+_ROOMY_MIB = 20 << 10
 # The GPU is warm by then, and a winner's copies are timed again for longer.
 _GLANCE_AT_COPIES = WindowPlan(warmup_s=0.0, max_time_s=0.02, with_copies=True)
 
@@ -77,6 +79,8 @@ class DeviceRunner:
             self._parallel.order(self._workers[request.config.runtime].spec, due)
         elif not builds_on_cpu:
             self._parallel.stop()  # It times kernels, and may want all of the GPU's memory.
+            if (self.describe().device.memory_mib or 0) < _ROOMY_MIB:
+                self._offloader.stop()
         self._parallel.wait_for(key)
         waited_s, has_builders = time.perf_counter() - began_s, self._parallel.process_count > 0
         try:
@@ -84,7 +88,7 @@ class DeviceRunner:
             may_lack_room = result.columns["status"] in ("out_of_memory", "crashed")
             is_crowded = may_lack_room and self._helper_count() > 0
         except MachineError:
-            if not (is_crowded := self._parallel.process_count > 0):
+            if not (is_crowded := self._helper_count() > 0):
                 raise
         if is_crowded:
             self._parallel.stop()

@@ -162,6 +162,11 @@ def _say_picks(ranked: pd.DataFrame, rows: pd.DataFrame, campaign: Campaign) -> 
             _say(f"    {words}")
         if warning := accuracy_warning(group, campaign.targets):
             logger.warning("%s", warning)
+        if row["gpu_shared"]:
+            logger.warning(
+                "Another process was on the GPU while this pick was measured, so its latency and "
+                "energy may be too high. If that process was busy, run again in a new --out."
+            )
     _warn_of_shortfalls(rows, campaign)
 
 

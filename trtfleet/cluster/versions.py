@@ -21,8 +21,8 @@ DRIVER_NEEDS = {
     "rich": "13",
     "scipy": "1.13",
 }
-# The first releases that may not work: `ray_compat` uses names that any release may change.
-TOO_NEW = {"ray": "2.62"}
+# The first releases that may not work: `ray_compat` and `study_tables` use private names.
+TOO_NEW = {"ray": "2.62", "optuna": "6"}
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:

@@ -149,6 +149,9 @@ def each_precision_is_right_or_a_clear_failure(subject: Subject) -> str:
 @_for_all
 def confirming_measures_the_very_engine_for_longer(subject: Subject) -> None:
     request = subject.request(subject.network, batch_size=2, cuda_graph=True)
+    # A busy machine must not run into the time limit, and look broken.
+    patient = request.measurement.model_copy(update={"confirm_limit_s": 600})
+    request = replace(request, measurement=patient)
     first = subject.runner.run(request)
     engine_hash = row_of(first).get("engine_hash")
     for row in map(row_of, subject.runner.confirm([replace(request, engine=first.engine)] * 2)):

@@ -303,7 +303,8 @@ class Scheduler:
     def _progress(self, search: DeviceSearch) -> Progress:
         cards = []
         for slot in self._slots.get(search.device.device_type, []):
-            stage, what = "waiting for a graph" if search.is_searching() else "idle", None
+            waiting = "waiting for a graph" if search.is_searching() else "idle"
+            stage, what = slot.stage or waiting, None
             if assignment := self._busy.get(slot.id):
                 stage, what = slot.stage or "starting", search.describe(assignment[0])
                 if assignment[0].purpose == "confirm":
