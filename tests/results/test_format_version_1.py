@@ -61,7 +61,7 @@ def test_its_report_has_the_pick_the_layers_and_the_use_of_time(folder):
     assert main(["report", str(folder)]) == 0
     page = (folder / "report.html").read_text()
     assert f'data-trial="{CONFIRMED}"' in page and '"name":"scores"' in page
-    assert "<td>28.1 s</td><td>CPU on vm</td><td>0.206 s</td>" in page
+    assert "<td>28.1 s</td><td>CPU on vm</td><td>0 s</td><td>0.206 s</td>" in page
 
 
 def test_its_engine_is_exported_and_runs(folder, tmp_path):

@@ -69,7 +69,8 @@ def tell_choice(setup: EvaluationSetup, task: Task) -> None:
     unit, direction = manifest.scale
     scale = f"{'' if unit in (SHARE, NUMBER) else f'in {unit}, '}{direction} is better"
     scored = f", scored by {manifest.metric_name} ({scale})" if manifest.metric else ""
-    _log.info(f"{spec.name}: the task is {manifest.task}{scored}.")
+    if scored or manifest.task != "similarity":  # With nothing to score, that is no choice.
+        _log.info(f"{spec.name}: the task is {manifest.task}{scored}.")
     for note in manifest.notes:
         _log.warning(f"{spec.name}: {note}")
     if manifest.random:
