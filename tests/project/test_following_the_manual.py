@@ -156,7 +156,11 @@ def test_the_readme(read, tmp_path):
 def test_choose_a_gpu(read, tmp_path):
     _, recommended, _ = read(HOW_TO / "choose-a-gpu.md")
     assert load_campaign(tmp_path / "verify.toml").hardware.devices == ("T4", "L4")
-    assert re.search(r"H100.* measured.*\n.*T4.* predicted.*\n.*L4.* predicted", recommended)
+    listed = re.findall(r"^ +\d +(\S+) .* (measured|predicted) .* (\S+)$", recommended, re.M)
+    bases = {name: basis for name, basis, _ in listed}
+    assert bases == {"H100-80GB": "measured", "T4": "predicted", "L4": "predicted"}
+    costs = [float(cost) for *_, cost in listed]
+    assert costs == sorted(costs)
     assert "What to ship" in (tmp_path / "gpus.html").read_text()
 
 

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -112,6 +114,19 @@ def test_a_study_deleted_in_the_dashboard_does_not_stop_the_campaign(fleet, swee
     assert caplog.text.count("can no longer be written") == 1
     sweep(budget(4))
     assert len(stored_studies(out)["T4"].trials) == 4
+
+
+@pytest.mark.parametrize("gone", [["studies"], ["studies", "trials"]], ids="+".join)
+def test_what_a_deleted_study_left_behind_is_not_inherited(sweep, out, caplog, gone):
+    """As where the dashboard deletes a study between two of the driver's writes."""
+    sweep(budget(2))
+    with closing(sqlite3.connect(out / "studies.db")) as database, database:
+        database.execute("UPDATE trial_values SET value = -1")
+        for table in (*gone, "study_directions", "study_user_attributes"):
+            database.execute(f"DELETE FROM {table}")
+    rows = sweep(budget(2))
+    assert "can no longer be written" not in caplog.text
+    assert {it.values[0] for it in stored_studies(out)["T4"].trials} == set(rows.latency_ms)
 
 
 def test_a_changed_model_is_refused(sweep, tmp_path, out):

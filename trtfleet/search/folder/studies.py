@@ -145,6 +145,7 @@ class StoredStudy:
         running = {key: value for key, value in self._running.items() if key not in told}
         self._running = {}
         with self._surviving_faults():
+            study_tables.delete_orphans(self._storage)
             self._study_id = self._open(told)
             stored = {it.label: it for it in self._stored_trials(self._study_id)}
             missing = []

@@ -68,10 +68,24 @@ def delete_study(storage: RDBStorage, study_id: int) -> None:
     is_ours = _TRIALS.study_id == study_id
     ids = sqlalchemy.select(_TRIALS.trial_id).where(is_ours)
     with storage.engine.begin() as connection:
-        for model in (*_PARTS, models.TrialIntermediateValueModel, models.TrialHeartbeatModel):
+        for model in _ALL_PARTS:
             connection.execute(sqlalchemy.delete(model).where(model.trial_id.in_(ids)))
         connection.execute(sqlalchemy.delete(_TRIALS).where(is_ours))
     storage.delete_study(study_id)
+
+
+def delete_orphans(storage: RDBStorage) -> None:
+    """Remove what was written to a study while someone deleted it.
+
+    SQLite checks no foreign keys, and gives the ids out again, so new trials would inherit it.
+    """
+    if storage.engine.name != "sqlite":
+        return
+    studies, ids = map(sqlalchemy.select, (models.StudyModel.study_id, _TRIALS.trial_id))
+    with storage.engine.begin() as connection:
+        connection.execute(sqlalchemy.delete(_TRIALS).where(_TRIALS.study_id.not_in(studies)))
+        for model in _ALL_PARTS:
+            connection.execute(sqlalchemy.delete(model).where(model.trial_id.not_in(ids)))
 
 
 def _parameters(trial: FrozenTrial) -> list[dict[str, Any]]:
@@ -103,3 +117,4 @@ _PARTS: dict[Any, Any] = {
     models.TrialUserAttributeModel: lambda trial: _attributes(trial.user_attrs),
     models.TrialSystemAttributeModel: lambda trial: _attributes(trial.system_attrs),
 }
+_ALL_PARTS = (*_PARTS, models.TrialIntermediateValueModel, models.TrialHeartbeatModel)
