@@ -199,7 +199,7 @@ def test_a_figure_is_rounded_once_and_the_same_everywhere(page):
 def test_on_a_phone_nothing_is_wider_than_the_screen_and_plots_keep_their_room(page):
     page.set_viewport_size(PHONE)
     page.evaluate("document.querySelectorAll('details').forEach(it => it.open = true)")
-    page.wait_for_function("document.documentElement.scrollWidth <= innerWidth")
+    page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
     for plot in page.locator("figure:not(.empty) .plot").all():
         frame, area = plot.bounding_box(), plot.locator(".nsewdrag").bounding_box()
         assert area["width"] > 0.5 * PHONE["width"] and area["height"] > 80
@@ -217,7 +217,7 @@ def test_the_page_and_its_plots_follow_the_dark_theme(page, tmp_path):
     assert brightness("#front") > 200
     page.emulate_media(color_scheme="dark")
     ink = "getComputedStyle(document.querySelector('#front .xtitle')).fill"
-    page.wait_for_function(f"{ink} === getComputedStyle(document.body).color")
+    page.wait_for_function(f"() => {ink} === getComputedStyle(document.body).color")
     assert brightness("#front") < 60 and brightness("#model-1") < 60
 
 
