@@ -1,7 +1,9 @@
 """Writes leave the driver's thread, and keep their order."""
 
+import logging
 import math
 import threading
+import time
 from datetime import datetime
 
 import optuna
@@ -155,3 +157,17 @@ def test_trials_stored_at_once_are_those_that_optuna_would_store(tmp_path):
     )
     with pytest.raises(KeyError):
         study_tables.add_trials(storage, ours, trials)
+
+
+def test_a_row_is_shown_only_once_it_is_stored(sweep, monkeypatch, caplog):
+    extend, shown = results.ResultStore.extend, []
+
+    def slow(*arguments):
+        time.sleep(0.2)  # The driver's thread goes on meanwhile.
+        shown.append(caplog.text.count("[T4 "))
+        extend(*arguments)
+
+    caplog.set_level(logging.INFO, "trtfleet")
+    monkeypatch.setattr(results.ResultStore, "extend", slow)
+    sweep("[search]\ntrials = 3\nconfirm = 0")
+    assert shown == [0, 1, 2] and caplog.text.count("[T4 ") == 3

@@ -211,7 +211,7 @@ class DeviceSearch:
             if trial.purpose != "search":
                 step = f"anchor on {row['host']}" if trial.purpose == "anchor" else trial.purpose
             what = f"{self.describe(trial)}: {describe_outcome(row, str(self._store))}"
-            logger.info("[%s %s] %s", self.device.device_type, step, what)
+            self._recorder.announce(f"[{self.device.device_type} {step}] {what}")
         self._anchor_times.flag_slow_cards()
         self._queue.remove(assignment)
 

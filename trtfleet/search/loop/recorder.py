@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,6 +25,8 @@ from trtfleet.search.loop.trials import Assignment, Trial
 from trtfleet.search.loop.winners import Winners
 from trtfleet.search.space.placements import quantized_nodes
 from trtfleet.serving.goal import goal_of, serving_columns
+
+logger = logging.getLogger(__name__)
 
 _Write = Callable[[], None]
 # What a layer profile adds to a row. A slow engine is not profiled again when it is confirmed.
@@ -64,6 +67,10 @@ class Recorder:
         if rows and trials[0].purpose != "confirm":  # Until then, a runner-up may be next.
             self._delete_engines(final=False)
         return rows
+
+    def announce(self, line: str) -> None:
+        """Log it once all that was recorded is stored: a row that was shown is never lost."""
+        self._folder.writes.add(partial(logger.info, "%s", line))
 
     def finish(self) -> None:
         """Delete the engines that were kept only in case they won."""
