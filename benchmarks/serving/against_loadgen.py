@@ -1,7 +1,7 @@
 """The simulated rate within a p99, against MLPerf LoadGen's Server scenario on the same engine.
 
 LoadGen runs here and the batcher in loadgen_server.py, so that neither waits for the other's
-interpreter. With a text model, the same is simulated with every text padded to the longest.
+interpreter. A text model is run twice: in buckets, and with every text padded to the longest.
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import mlperf_loadgen as loadgen
 import numpy as np
-from served import QUANTIZATION, TEXT_MODEL, sentences, served
+from served import QUANTIZATION, TEXT_MODEL, sentences, served, with_rate
 from shared import (
     RTX_ON_HOPPER,
     Bench,
@@ -35,16 +35,16 @@ from trtfleet.records.batching import Batching
 from trtfleet.records.samples import sample_count, sample_lengths
 from trtfleet.serving.timings import of_served_row
 
-# The source, the limit in milliseconds, and the batch sizes.
+# The source, the limits in milliseconds, and the batch sizes.
 CASES = {
-    "resnet50": ("timm:resnet50.a1_in1k", 8, (1, 4, 8, 16, 32)),
-    "vit-b": ("hf:google/vit-base-patch16-224", 20, (1, 4, 8, 16, 32)),
-    "bert": (TEXT_MODEL, 10, (4, 16, 64)),
+    "resnet50": ("timm:resnet50.a1_in1k", [8], (1, 4, 8, 16, 32)),
+    "vit-b": ("hf:google/vit-base-patch16-224", [20], (1, 4, 8, 16, 32)),
+    "bert": (TEXT_MODEL, [10, 20], (4, 16, 64)),
 }
 MOST_REQUESTS = 8_000_000  # For each queue, over all runs.
 BATCH_DONE = struct.Struct("iii")  # As loadgen_server.py writes it: queue, first and end.
 LEAST_STEP = 0.03
-KEPT = ("profile_times", "serving_goal", "rate_per_gpu_per_s", "request_p99_ms", *Batching._fields)
+KEPT = ("serving_goal", "rate_per_gpu_per_s", "request_p99_ms", *Batching._fields)
 
 
 class SystemUnderTest:
@@ -115,41 +115,48 @@ def highest_rate(measure, guess_per_s, limit_ms):
     return max((rate for rate in runs if runs[rate] <= limit_ms), default=None), runs
 
 
+def compare(spec, request, row, limit_ms, seconds):
+    simulated_per_s, kept = row["rate_per_gpu_per_s"], {it: row[it] for it in KEPT}
+    print(kept, flush=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(SystemUnderTest(spec, request, row, Path(scratch))) as system,
+    ):
+        rate_per_s, runs = highest_rate(
+            lambda it: p99_ms(system, it, limit_ms, seconds, Path(scratch)),
+            simulated_per_s,
+            limit_ms,
+        )
+    print(f"Simulated {simulated_per_s:.0f}/s; LoadGen {rate_per_s}/s", flush=True)
+    error = rate_per_s and round(simulated_per_s / rate_per_s - 1, 4)
+    return {"simulated": kept, "loadgen_p99_ms": runs, "loadgen_per_s": rate_per_s, "error": error}
+
+
 def main():
     parser = new_parser(__doc__)
     add_runtime_flags(parser)
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--seconds", type=float, default=10, help="of each LoadGen run")
     parser.add_argument("--source", help="another model, to try the script")
-    parser.add_argument("--max-p99-ms", type=float, help="another limit, likewise")
+    parser.add_argument("--max-p99-ms", type=float, nargs="+", help="other limits, likewise")
     arguments = parser.parse_args()
-    source, limit_ms, sizes = CASES[arguments.case]
-    limit_ms, is_text = arguments.max_p99_ms or limit_ms, source == TEXT_MODEL
+    source, limits_ms, sizes = CASES[arguments.case]
+    limits_ms, is_text = arguments.max_p99_ms or limits_ms, source == TEXT_MODEL
     load = sentences if is_text else photos
     workload = load(arguments.source or source, arguments.data, arguments.limit)
     spec = runtime_for(arguments, is_transformer=True)
     if arguments.prepare:
         rewritten(workload, RTX_ON_HOPPER, "fp16", QUANTIZATION)
         return
-    with closing(Bench(spec, max(sizes))) as bench, tempfile.TemporaryDirectory() as scratch:
-        row, request = served(bench, workload, sizes, limit_ms)
-        results = {"simulated": figures(arguments.case, row) | {it: row[it] for it in KEPT}}
-        print({it: row[it] for it in KEPT}, flush=True)
-        write_results(arguments.out, results)
-        with closing(SystemUnderTest(spec, request, row, Path(scratch))) as system:
-            rate, results["loadgen_p99_ms"] = highest_rate(
-                lambda it: p99_ms(system, it, limit_ms, arguments.seconds, Path(scratch)),
-                row["rate_per_gpu_per_s"],
-                limit_ms,
-            )
-        results["loadgen_per_s"] = rate
-        print(f"Simulated {row['rate_per_gpu_per_s']:.0f}/s; LoadGen {rate}/s", flush=True)
-        write_results(arguments.out, results)
-        if is_text:
-            padded = served(bench, workload, sizes, limit_ms, buckets=1)[0]
-            results["padded"] = figures("padded", padded) | {it: padded[it] for it in KEPT}
-            print(f"Padded to the longest: {padded['rate_per_gpu_per_s']}/s")
-            write_results(arguments.out, results)
+    results = {"seconds": arguments.seconds}
+    with closing(Bench(spec, max(sizes))) as bench:
+        for name, buckets in ({"buckets": 4, "padded": 1} if is_text else {"engine": 1}).items():
+            row, request = served(bench, workload, sizes, limits_ms[0], buckets)
+            own = results[name] = figures(name, row) | {"profile_times": row["profile_times"]}
+            for limit_ms in limits_ms:
+                row = with_rate(row, workload, limit_ms, buckets)
+                own[f"{limit_ms:g} ms"] = compare(spec, request, row, limit_ms, arguments.seconds)
+                write_results(arguments.out, results)
 
 
 if __name__ == "__main__":

@@ -43,4 +43,9 @@ def served(bench, workload, batch_sizes, max_p99_ms, buckets=4, precision="fp16"
     row = result.columns
     if row["status"] != "ok":
         sys.exit(f"{workload.name}: {row['status']}: {row['error']}")
-    return row | serving_columns(row, goal_of(workload, serving)), again
+    return with_rate(row, workload, max_p99_ms, buckets), again
+
+
+def with_rate(row, workload, max_p99_ms, buckets):
+    serving = ServingSettings(rate_per_s=1, max_p99_ms=max_p99_ms, buckets=buckets)
+    return row | serving_columns(row, goal_of(workload, serving))
