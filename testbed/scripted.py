@@ -81,6 +81,10 @@ class Slot:
     device_info: DeviceInfo
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     stage: str | None = None
+    told_late: list = field(default_factory=list)
+
+    def build_ahead(self, requests):
+        self.told_late.append(requests)
 
 
 @dataclass
@@ -108,6 +112,7 @@ class ScriptedFleet:
         self.script = lambda call: None
         self.calls, self.rewrites, self.released, self.rounds = [], [], [], []
         self.announced = []
+        self.is_ready_early = False  # While the models are prepared.
         self._scratch = scratch
         self._lock = threading.Lock()
         monkeypatch.setattr(cluster, "connect", lambda address: nullcontext())
@@ -131,6 +136,14 @@ class ScriptedFleet:
 
     def slots(self):
         return list(self._slots)
+
+    def claiming(self, expects_offloads):
+        return nullcontext()
+
+    def gpus(self):
+        return [Slot(it) for it in self.stations if self.is_ready_early and it.device.is_gpu]
+
+    await_gpus = gpus
 
     def awaited(self):
         return []

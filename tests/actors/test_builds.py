@@ -20,7 +20,9 @@ from trtfleet.actors import DeviceRunner, node_room, parallel_builds, trial
 from trtfleet.actors.supervisor import Worker
 from trtfleet.records.config import Recipe
 from trtfleet.records.devices import Device
+from trtfleet.records.errors import TrialError
 from trtfleet.records.trial import ENGINE_FILE
+from trtfleet.workloads.scoring.verdict import QUALITY_COLUMNS
 
 TWO_AT_ONCE = QUICK.model_copy(update={"parallel_builds": 2})
 
@@ -109,6 +111,30 @@ def test_engines_are_built_side_by_side_and_winners_meet_no_builder(start, workl
     assert {it.pid for it in workers()} == present and not waiting(faults)
 
 
+def test_a_graph_that_comes_late_is_built_beside_the_trial_but_not_once_that_is_built(
+    start, workload, faults, monkeypatch
+):
+    counted = []
+    monkeypatch.setattr(trial, "condition_columns", lambda _, own: counted.append(own) or {})
+    runner = start("compiler")
+    first, second, third = requests_for(runner, workload, 1, 2, 3)
+
+    def on_stage(stage):
+        if stage != "building":
+            runner.build_ahead(first, [second, third])
+
+    pause = inject_fault(faults, "pause")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(runner.run, first, on_stage)
+        wait_until(pause.exists, "the first build")
+        runner.build_ahead(first, [second])
+        wait_until(lambda: is_ready(faults), "the second engine")
+        pause.unlink()
+        assert running.result().columns["status"] == "ok"
+    assert runner.run(second).columns["status"] == "ok"
+    assert made(faults) == [1, 2] and counted == [2, 2] == [len(workers())] * 2
+
+
 def test_builders_stand_still_while_an_engine_is_timed(start, workload, faults):
     runner = start("compiler")
     first, second, third = requests_for(runner, workload, 1, 2, 3)
@@ -179,6 +205,18 @@ def test_an_existing_engine_is_loaded_scored_and_timed_but_not_built(start, work
     assert (result.engine / "engine.plan").read_bytes() == b"in production"
 
 
+def test_a_slow_winner_keeps_the_score_that_its_search_gave_it(start, workload):
+    runner = start("compiler")
+    (request,) = requests_for(runner, workload, 2)
+    first = runner.run(request)
+    slow = {**first.columns, "latency_ms": 9000.0, "accuracy": 0.5}
+    again = replace(request, engine=first.engine)
+    kept, scored = runner.confirm([replace(again, first_row=it) for it in (slow, first.columns)])
+    assert (kept.columns["accuracy"], scored.columns["accuracy"]) == (0.5, 0.8)
+    differing = {name for name in QUALITY_COLUMNS if kept.columns[name] != scored.columns[name]}
+    assert differing == {"accuracy"} and kept.columns["status"] == "ok"
+
+
 def test_a_suspended_workers_clock_and_timeout_stand_still(faults):
     with closing(Worker(standin_runtime(), True, in_background=True)) as worker:
         worker.start()
@@ -232,8 +270,33 @@ def test_builders_leave_before_a_runtime_that_times_kernels(workload, faults):
         runner.run(first, upcoming=[second])
         assert len(workers()) == 4
         counts, other = set(), replace(first, config=replace(first.config, runtime="builder"))
-        runner.run(other, lambda _: counts.add(len(workers())))
+        pause = inject_fault(faults, "pause")
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(runner.run, other, lambda _: counts.add(len(workers())))
+            wait_until(pause.exists, "its build")
+            # A list for the trial before, whose graphs took long to send.
+            runner.build_ahead(first, requests_for(runner, workload, 3, 4))
+            pause.unlink()
+            assert running.result().columns["status"] == "ok"
         assert counts == {2}
+
+
+def test_a_trial_that_lacked_room_is_built_again_with_no_late_builder(
+    start, workload, faults, monkeypatch
+):
+    runner, counts, build = start("compiler"), [], trial.Trial.build
+    first, *later = requests_for(runner, workload, 1, 2, 3)
+
+    def build_with_a_late_list(self, waiting):
+        runner.build_ahead(first, [later.pop()])
+        counts.append(runner._parallel.process_count)
+        if len(counts) == 1:
+            raise TrialError("out_of_memory", "The GPU is full.")
+        build(self, waiting)
+
+    monkeypatch.setattr(trial.Trial, "build", build_with_a_late_list)
+    assert runner.run(first).columns["status"] == "ok"
+    assert counts == [1, 0]
 
 
 def test_a_build_that_fails_beside_others_is_tried_alone_and_costs_no_row(start, workload, faults):
@@ -321,7 +384,7 @@ def test_cards_share_what_their_container_may_use(tmp_path, monkeypatch, files, 
 
 @pytest.mark.parametrize(
     ("cores", "host_gib", "card_gib", "count"),
-    [(1, 99, 80, 1), (4, 99, 80, 2), (16, 99, 80, 4), (16, 5, 80, 2), (16, 99, 8, 3)],
+    [(1, 99, 80, 1), (4, 99, 80, 2), (16, 99, 80, 8), (16, 5, 80, 2), (16, 99, 8, 3)],
 )
 def test_builders_are_limited_by_cores_and_both_memories(
     start, workload, monkeypatch, cores, host_gib, card_gib, count

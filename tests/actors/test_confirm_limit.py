@@ -8,7 +8,7 @@ import pytest
 
 from testbed.power_sensor import BUSY_W, SimulatedGpu
 from testbed.scripted import station
-from trtfleet.actors import DeviceRunner
+from trtfleet.actors import DeviceRunner, confirm_limit
 from trtfleet.actors.doctor.small_models import linear_classifier, trial_request
 from trtfleet.actors.trial import Trial
 from trtfleet.actors.worker import server
@@ -17,6 +17,8 @@ from trtfleet.engines.tensorrt_engine import _PROFILED_RUNS
 from trtfleet.records.batching import INSTANCE_COUNTS
 from trtfleet.records.targets import Targets
 from trtfleet.records.trial import MeasurementSettings
+
+SAMPLES = 800
 
 
 class SimulatedWorker:
@@ -32,7 +34,8 @@ class SimulatedWorker:
         if method == "batch_times_ms":
             engine = SimpleNamespace(launch=gpu.enqueue, is_done=lambda: not gpu.synchronize())
             return {it: server._round_ms([engine] * it, arguments[1]) for it in INSTANCE_COUNTS}
-        runs = {"layers": _PROFILED_RUNS, "open_server": max(INSTANCE_COUNTS)}
+        runs = {"layers": _PROFILED_RUNS, "open_server": max(INSTANCE_COUNTS), "feed": 1}
+        runs["evaluate"] = 1 + SAMPLES // 8
         for _ in range(runs.get(method, 0)):
             gpu.enqueue()
         gpu.synchronize()
@@ -50,7 +53,8 @@ def request_of_a_model(tmp_path_factory):
 def confirm(monkeypatch, request_of_a_model):
     """Gives the row, the seconds that the GPU was held, and how often it ran."""
     monkeypatch.setattr(Trial, "build", lambda *_: None)
-    monkeypatch.setattr(Trial, "evaluate", lambda *_: None)
+    monkeypatch.setattr(Trial, "evaluate", lambda it: it._call("evaluate"))
+    monkeypatch.setattr(confirm_limit, "sample_count", lambda _: SAMPLES)
 
     def confirm(run_s, targets=None, **settings):
         gpu, card = SimulatedGpu(monkeypatch, run_s, sample_s=0.02), station()
@@ -59,6 +63,8 @@ def confirm(monkeypatch, request_of_a_model):
             request_of_a_model,
             measurement=MeasurementSettings(**settings),
             targets=targets or Targets(),
+            config=replace(request_of_a_model.config, batch_size=8),
+            first_row={"latency_ms": 1000 * run_s, "accuracy": 0.7, "accuracy_inherited": True},
         )
         runtime, began_s = replace(card.runtimes[0], max_instances=4), gpu.now_s
         trial = Trial(request, SimulatedWorker(gpu), card.device, runtime, lambda _: None)
@@ -71,11 +77,15 @@ def confirm(monkeypatch, request_of_a_model):
     return confirm
 
 
-@pytest.mark.parametrize("run_s", [0.03, 0.059, 0.245, 0.26, 0.33, 2.9, 4.6, 9.0, 16.0])
+@pytest.mark.parametrize(
+    "run_s", [0.027, 0.03, 0.059, 0.139, 0.141, 0.245, 0.26, 0.33, 2.9, 4.6, 9.0, 16.0]
+)
 def test_confirming_takes_under_45_seconds_or_three_runs(confirm, run_s):
     row, held_s, runs = confirm(run_s)
 
-    assert held_s < 45 or runs == 3
+    assert held_s < 45 or runs == 1 + 3  # One puts the samples in place.
+    kept = {name: row.get(name) for name in ("accuracy", "accuracy_inherited")}
+    assert (kept == {"accuracy": 0.7, "accuracy_inherited": True}) == (run_s > 0.14)
     assert row["run_count"] >= 3
     assert row["latency_ms"] == pytest.approx(1000 * run_s, rel=0.001)
     assert row["energy_mj_per_sample"] * row["batch_size"] == pytest.approx(

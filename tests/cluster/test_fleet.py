@@ -101,16 +101,29 @@ def test_every_gpu_works_and_files_reach_a_node_once(cluster, workload):
 
 
 def test_a_node_builds_the_upcoming_trials_from_their_graphs_alone(cluster, workload):
-    with Fleet([standin_runtime("compiler")], ["T4"]) as fleet:
+    def made():
+        builds = map(json.loads, (cluster.faults / "builds.log").read_text().splitlines())
+        return sorted(it["precision"] for it in builds if it.get("made"))
+
+    with Fleet([standin_runtime("compiler")], ["T4"]) as fleet, ThreadPoolExecutor() as pool:
         (slot,) = fleet.slots()
         station = SimpleNamespace(describe=lambda: slot.station)
-        first, second = (trial_request(station, workload, it, 3) for it in ("fp32", "fp16"))
-        first = replace(first, measurement=QUICK.model_copy(update={"parallel_builds": 2}))
-        results = fleet.run(slot, first, second), fleet.run(slot, second)
-    assert [it.columns["status"] for it in results] == ["ok", "ok"]
+        two = QUICK.model_copy(update={"parallel_builds": 2})
+        first, second, third, late = (
+            replace(trial_request(station, workload, *it), measurement=two)
+            for it in (("fp32", 3), ("fp16", 3), ("fp32", 4), ("int8", 3))
+        )
+        results = [fleet.run(slot, first, second), fleet.run(slot, second)]
+        pause = inject_fault(cluster.faults, "pause")
+        running = pool.submit(fleet.run, slot, third)
+        wait_until(pause.exists, "the third build")
+        slot.build_ahead([third, late])
+        wait_until(lambda: "int8" in made(), "the build that was added")
+        pause.unlink()
+        results += [running.result(), fleet.run(slot, late)]
+    assert [it.columns["status"] for it in results] == ["ok"] * 4
     assert all((it.columns["engine_hash"] and it.card_build_s) for it in results)
-    builds = map(json.loads, (cluster.faults / "builds.log").read_text().splitlines())
-    assert sorted(it["precision"] for it in builds if it.get("made")) == ["fp16", "fp32"]
+    assert made() == ["fp16", "fp32", "fp32", "int8"]
 
 
 def test_a_lost_actor_returns_on_its_own_gpu_of_a_mixed_node(cluster, workload):

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from trtfleet.engines.torch_operators import OPERATORS
 from trtfleet.graphs.graph import Graph
 from trtfleet.graphs.session import Session
 from trtfleet.records.errors import TrialError
+from trtfleet.records.offloads import Offload, OutputsRun
 
 
 def onnx_cases():
@@ -123,3 +125,13 @@ def test_shapes_stay_on_the_host_and_tensors_on_the_device(make):
     TorchGraph(graph, torch.device("meta")).run({"x": net.samples(2)}, (), seen.__setitem__)
     assert all(it.is_meta == it.is_floating_point() for it in seen.values())
     assert seen.keys() >= {name for node in graph.nodes for name in node.output}
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "samples", "most", "size"),
+    [(7, 200, 64, 2), (79, 200, 64, 18), (139, 200, 8, 8), (139, 200, 1, 2), (139, 2, 64, 2)],
+)
+def test_a_gpu_with_more_memory_takes_larger_batches_of_a_long_run(free_gib, samples, most, size):
+    run = OutputsRun(tuple(range(samples)))
+    offload = Offload(Path(), Path(), (), 2, False, (run,), 1.0, most_batch_size=most)
+    assert offload.batch_size_of(run, free_gib << 30) == size

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from tests.support.small_graphs import WEAK, Net, load, resnet, rewritten, run, workload_of
-from trtfleet.quantize.calibrators import clipping_range, count_magnitudes
+from trtfleet.quantize.calibrators import Histogram, clipping_range, count_magnitudes
 from trtfleet.records.errors import InputError, TrialError
 from trtfleet.records.files import cache_root
+from trtfleet.records.offloads import BINS
 
 CALIBRATORS = ["max", "percentile", "entropy", "mse"]
 
@@ -59,6 +60,19 @@ def test_zeros_do_not_move_a_range_and_a_constant_is_not_clipped(calibrator):
     assert range_of(np.zeros(10), calibrator) == 0
 
 
+def test_a_histogram_that_widens_either_way_keeps_every_count():
+    normal = np.random.default_rng(0).normal(size=300_000)
+    parts = [[], [0, -0.0], [1, 0, -1.5], [1e-3], [-1e3], normal, [0], [1e-40, np.inf, np.nan]]
+    histogram, expected = Histogram(), np.zeros(BINS, np.int64)
+    for part in parts:
+        values = np.array(part, np.float32)
+        histogram.add(values)
+        magnitudes = np.abs(values[np.isfinite(values)])
+        expected += np.bincount(magnitudes.view(np.uint32) >> 16, minlength=BINS)
+        np.testing.assert_array_equal(histogram.counts(), expected)
+        np.testing.assert_array_equal(Histogram.of_counts(expected).counts(), expected)
+
+
 @pytest.mark.parametrize("calibrator", CALIBRATORS)
 def test_scales_do_not_depend_on_the_batch_size(tmp_path, calibrator):
     net = resnet()
@@ -87,7 +101,8 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
         rewritten(workload, "int8", WEAK, {"calibration_samples": count})
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]  # Keeping the activations would take five times as much.
+    # The check of FP16's errors holds a small model's inputs. Activations are many times those.
+    assert peaks[2] - peaks[1] < net.samples(640).nbytes
 
 
 def test_one_pass_serves_every_recipe_until_a_fresh_one_is_asked_for(tmp_path, caplog):

@@ -11,7 +11,7 @@ from testbed.campaigns import write_campaign
 from testbed.scripted import station
 from testbed.servers import wait_until
 from tests.search.test_campaign_loop import GRID, assert_each_once
-from trtfleet import search
+from trtfleet import quantize, search
 from trtfleet.search.loop.device_search import DeviceSearch
 
 SPACE = GRID + "anchors = 0\n[space]\nprecision = 'fp32'\nbatch_size = [1, 2, 3, 4, 5, 6]\n"
@@ -39,6 +39,28 @@ def test_a_grid_runs_in_the_order_in_which_its_card_builds(fleet, sweep):
     following = zip(fleet.announced, fleet.announced[1:], strict=False)
     pairs = [(upcoming[0], request) for (*_, upcoming), (_, request, _) in following if upcoming]
     assert len(pairs) >= 9 and all(told.config == ran.config for told, ran in pairs)
+
+
+def test_a_card_that_is_building_hears_once_of_a_graph_that_was_not_ready(
+    fleet, sweep, monkeypatch
+):
+    is_building, rewrite = threading.Event(), quantize.rewrite
+
+    def in_turn(workload, recipe, *others):
+        assert recipe.precision == "fp32" or is_building.wait(60)
+        return rewrite(workload, recipe, *others)
+
+    def script(call):
+        if not is_building.is_set():
+            call.slot.stage = "building"
+            is_building.set()
+            wait_until(lambda: call.slot.told_late, "word of the second graph")
+
+    monkeypatch.setattr(quantize, "rewrite", in_turn)
+    fleet.stations, fleet.script = [compiling("0")], script
+    assert_each_once(sweep(GRID + "[space]\nprecision = ['fp32', 'fp16']\nbatch_size = 1"), 2)
+    (requests,) = fleet.calls[0].slot.told_late
+    assert [it.config.recipe.precision for it in requests] == ["fp32", "fp16"]
 
 
 def test_a_second_card_measures_its_anchor_before_its_share_of_a_grid(fleet, sweep):

@@ -274,6 +274,29 @@ def test_the_next_in_line_is_confirmed_when_the_leaders_fail(fleet, sweep, out):
     assert pick["engine_hash"] in kept
 
 
+@pytest.mark.parametrize(
+    ("table", "slowdown", "confirmed"),
+    [
+        ("", 1, [1, 2]),
+        ("confirm = true", 1, [1, 2]),
+        ("", 2, [1, 2, 3]),
+        ("confirm = 3", 1, [1, 2, 3]),
+    ],
+)
+def test_a_row_that_is_clearly_behind_is_confirmed_only_if_asked_for_or_if_it_comes_to_lead(
+    fleet, sweep, table, slowdown, confirmed
+):
+    def script(call):
+        latency_ms = {1: 1.0, 2: 1.05, 3: 1.08}[call.config.batch_size]
+        latency_ms *= slowdown if call.confirming else 1
+        slowed(call.columns, latency_ms / call.columns["latency_ms"])
+
+    fleet.script = script
+    space = "[space]\nprecision = 'fp16'\nbatch_size = [1, 2, 3]\n[targets]\nrank_by = 'latency'\n"
+    rows = sweep(f"{space}[search]\nsampler = 'grid'\n{table}")
+    assert sorted(of(rows, "confirm").batch_size) == confirmed
+
+
 def test_confirmation_ends_where_every_figure_drops_under_load(fleet, sweep):
     fleet.script = lambda call: call.confirming and slowed(call.columns, 100)
     for _ in range(2):
@@ -286,7 +309,8 @@ def test_which_engines_are_kept(fleet, sweep, out, tmp_path, keep):
     searched = of(rows, "search")
     expected = {"front": searched[searched.precision != "fp32"], "all": searched, "none": rows[:0]}
     assert results.ResultStore(out).engine_trials() == set(expected[keep].trial_id)
-    assert all(call.request.engine for call in fleet.calls if call.confirming)
+    for request in (call.request for call in fleet.calls if call.confirming):
+        assert request.engine and request.first_row["config_id"] == request.config.config_id
     assert not any((tmp_path / "in-transit").iterdir())
 
 

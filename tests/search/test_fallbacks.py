@@ -52,7 +52,7 @@ def test_one_failed_build_finds_the_convolution_for_every_batch_size(fleet, swee
             failed(call.columns, "build_failed", NAMELESS)
 
     fleet.script = script
-    rows = sweep(INT8.format([1, 8]), ["vit"])
+    rows = sweep(INT8.format([1, 8]) + "confirm = 2", ["vit"])
     assert failures(fleet) == 1 and set(rows.status) == {"ok"}
     assert sorted(rows.purpose) == ["confirm", "confirm", "search", "search"]
     assert spared(rows) == [["patches"]] * 4
@@ -78,7 +78,7 @@ def test_a_row_that_built_whole_is_confirmed_whole(fleet, sweep):
 
     fleet.script = script
     sweep(INT8.format(1) + "confirm = 0", ["vit"])
-    rows = sweep(INT8.format([1, 8]), ["vit"])
+    rows = sweep(INT8.format([1, 8]) + "confirm = 2", ["vit"])
     assert list(rows.float_fallback.isna()) == list(rows.batch_size == 1)
     confirmed = {it.config.batch_size: quantized(it) for it in fleet.calls if it.confirming}
     assert confirmed[1] - confirmed[8] == {"classes"}

@@ -6,8 +6,10 @@ import ray
 
 from testbed.campaigns import model_table, write_model
 from testbed.ray_cluster import is_alive
+from testbed.scripted import station
 from testbed.servers import wait_until
-from trtfleet import InputError, search
+from trtfleet import InputError, quantize, search
+from trtfleet.records.files import hash_folder
 from trtfleet.search import driver, head_start
 from trtfleet.search.folder.locks import lock_folder
 from trtfleet.workloads.scoring import reference
@@ -116,3 +118,29 @@ def test_a_cluster_and_the_users_own_code_get_no_head_start(run, tmp_path, keys,
     (tmp_path / "own.py").write_text("def code(): ...")
     with pytest.raises(InputError, match="started: False"):
         run(refuse, keys, address)
+
+
+def test_graphs_that_are_rewritten_beside_the_reference_are_those_of_the_trials(
+    fleet, sweep, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(head_start, "_has_room", lambda: True)
+    monkeypatch.setattr(head_start.HeadStart, "begin", head_start.HeadStart._claim)
+    fleet.is_ready_early, early, run_reference = True, [], reference._run_reference
+
+    def after_the_rewrites(*arguments):
+        wait_until(lambda: len(fleet.rewrites) == 3, "three rewrites")
+        early.extend(recipe.precision for _, recipe, *_ in fleet.rewrites)
+        run_reference(*arguments)
+
+    monkeypatch.setattr(reference, "_run_reference", after_the_rewrites)
+    space = "[space]\nprecision = ['bf16', 'fp32', 'fp16', 'int8']\nbatch_size = 1\n"
+    fleet.stations = [station("A100")]
+    assert set(sweep(space + "output_type = 'fp16'").status) == {"ok"}
+    assert sorted(early) == ["fp16", "fp32", "int8"]
+    assert [recipe.precision for _, recipe, *_ in fleet.rewrites] == ["bf16"]
+    monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "another"))
+    target, settings = station("A100").runtimes[0].target, fleet.rewrites[0][3]
+    for request in (call.request for call in fleet.calls):
+        anew = quantize.rewrite(request.workload, request.config.recipe, target, settings)
+        assert hash_folder(anew.folder) == hash_folder(request.graph.folder)

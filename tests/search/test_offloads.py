@@ -88,8 +88,10 @@ def quantized(workload, precision="int8"):
 
 
 @pytest.mark.parametrize(("name", "precision"), [("vit", "fp8"), ("resnet", "int8")])
-def test_the_gpu_gives_what_the_cpu_gives(lend, tmp_path, caplog, name, precision):
-    with lend() as time_use:
+def test_the_gpu_gives_what_the_cpu_gives(lend, tmp_path, caplog, monkeypatch, name, precision):
+    with lend() as time_use, monkeypatch.context() as patch:
+        for module in ("graphs.graph", "records.onnx_files"):  # As a large model is stored.
+            patch.setattr(f"trtfleet.{module}.SCRATCH_INLINE_BYTES", 0)
         theirs = prepare(tmp_path, name)
         their_graph, their_scales = quantized(theirs, precision)
     for what in ("FP32 reference", "calibration", "sensitivity of its layers"):
@@ -120,9 +122,11 @@ def test_statistics_over_several_batches_are_the_cpus(lend, tmp_path, name):
     for field, table in vars(statistics.collect(graph, *arguments)).items():
         assert getattr(found, field).keys() == table.keys()
         for key, values in table.items():
-            # A value may fall into the next bin.
-            tolerance = 2 if field == "histograms" else 1e-4
-            np.testing.assert_allclose(getattr(found, field)[key], values, 1e-4, tolerance)
+            theirs = getattr(found, field)[key]
+            if field == "histograms":  # A value may fall into the next bin.
+                np.testing.assert_allclose(theirs.counts(), values.counts(), 1e-4, 2)
+            else:
+                np.testing.assert_allclose(theirs, values, 1e-4, 1e-4)
 
 
 def test_a_gpu_that_disagrees_leaves_nothing_of_its_own(lend, tmp_path, caplog):
@@ -166,7 +170,7 @@ def test_a_silent_caller_holds_up_no_other_and_the_key_is_needed():
 
 def test_no_gpu_is_borrowed_once_another_driver_has_the_folder(tmp_path):
     fleet = SimpleNamespace(await_gpus=lambda: ["a GPU"])
-    head_start = HeadStart(None, tmp_path, None, fleet, None, None)
+    head_start = HeadStart(None, tmp_path, None, fleet, None, None, None)
     head_start._has_claimed = True
     assert head_start.find_gpu()
     with lock_folder(tmp_path):

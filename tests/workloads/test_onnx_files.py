@@ -38,6 +38,16 @@ def test_external_weights_are_read_and_are_part_of_the_hash(tmp_path):
         prepare(tmp_path)
 
 
+def test_a_reference_that_is_kept_for_scoring_keeps_the_weights_beside_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("trtfleet.records.onnx_files.SCRATCH_INLINE_BYTES", 0)
+    nodes = [node("MatMul", ["x", "w"], ["y"]), node("ReduceSum", ["y"], ["sum"], keepdims=0)]
+    write_model(tmp_path, nodes, PRODUCT[1], {"y": ["n", 99], "sum": []}, {"w": normal(64, 99)})
+    workload = prepare(tmp_path)
+    assert (workload.evaluation / "reference/weights.bin").stat().st_size == 4 * 64 * 99
+    assert workload.features["model_flops_per_sample"] == 2 * 64 * 99
+    assert scored(workload).problem is None
+
+
 def test_a_model_past_two_gigabytes(tmp_path, monkeypatch):
     monkeypatch.setenv("TRTFLEET_CACHE", str(tmp_path / "cache"))
     rows, width = 2**19 + 8, 1024

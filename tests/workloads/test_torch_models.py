@@ -1,8 +1,10 @@
 """Torch models: factories, checkpoints, hubs and the export."""
 
 import argparse
+import logging
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -308,3 +310,12 @@ def test_a_text_encoder_learns_a_new_head_and_keeps_its_range_of_shapes(tmp_path
 def test_a_wrong_source_is_explained(folder, keys, message):
     with pytest.raises(InputError, match=message):
         prepare(folder, **keys)
+
+
+def test_an_export_hushes_its_own_thread_alone(caplog):
+    log = logging.getLogger("some.library")
+    with export._quiet(), ThreadPoolExecutor(1) as pool:
+        log.warning("of the exporter")
+        pool.submit(log.warning, "of a trial").result()
+    log.warning("afterwards")
+    assert caplog.messages == ["of a trial", "afterwards"]

@@ -34,7 +34,8 @@ logger = logging.getLogger(__name__)
 _BUILDER_BYTES = 1024 * MIB
 _COPIES_OF_A_GRAPH = 4
 _SHARE_OF_MEMORY = 0.5
-_CORES_OF_A_BUILDER = 4  # TensorRT-RTX 1.6 compiles ResNet-18 in 2.3 s, with 9 s of CPU time.
+# TensorRT-RTX 1.6 compiles kernels on about four cores, but parses and plans on one.
+_CORES_OF_A_BUILDER = 2
 
 
 def builder_count(request: TrialRequest, device: Device) -> int:
@@ -65,6 +66,8 @@ class ParallelBuilds:
         # Their own trials build these again, alone, and give the cause if they fail then too.
         self._failed: set[str] = set()
         self._room = 0  # For builds at once. A smaller model may have left more builders.
+        self._ordering = threading.Lock()
+        self._takes_more_beside: str | None = None
 
     @property
     def process_count(self) -> int:
@@ -117,6 +120,27 @@ class ParallelBuilds:
                 raise
             if not any(started) and len(new) == wanted:
                 self._failed.update(due)  # Or each trial would wait for them to fail again.
+
+    @contextlib.contextmanager
+    def taking_more(self, key: str | None) -> Iterator[None]:
+        """Let `add` start builders beside that engine's, during a block that times nothing."""
+        self._takes_more_beside = key
+        try:
+            yield
+        finally:
+            with self._ordering:
+                self._takes_more_beside = None
+
+    def add(self, spec: RuntimeSpec, requests: Mapping[str, TrialRequest]) -> None:
+        """Order anew while the trial of the first request builds. Any thread may call this."""
+        with self._ordering:
+            # A list may arrive during a later trial, whose build may be timing kernels.
+            own = next(iter(requests), None)
+            if own and own == self._takes_more_beside and (due := self.plan(requests)):
+                with self._changed:
+                    if own not in self._under_way | self._queued.keys():
+                        due.pop(own, None)  # The trial's own worker is building it.
+                self.order(spec, due)
 
     def wait_for(self, key: str) -> None:
         """Until that engine is built, or no builder will build it."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from trtfleet.actors import confirm_limit
 from trtfleet.actors.builds import WaitingEngines, build_key
@@ -81,10 +82,12 @@ class DeviceRunner:
             self._parallel.stop()  # It times kernels, and may want all of the GPU's memory.
             if (self.describe().device.memory_mib or 0) < _ROOMY_MIB:
                 self._offloader.stop()
-        self._parallel.wait_for(key)
+        with self._parallel.taking_more(key):
+            self._parallel.wait_for(key)
         waited_s, has_builders = time.perf_counter() - began_s, self._parallel.process_count > 0
         try:
-            (result,) = self._carry_out([request], self._search_steps, on_stage)
+            steps = partial(self._search_steps, shared_key=key)
+            (result,) = self._carry_out([request], steps, on_stage)
             may_lack_room = result.columns["status"] in ("out_of_memory", "crashed")
             is_crowded = may_lack_room and self._helper_count() > 0
         except MachineError:
@@ -102,6 +105,11 @@ class DeviceRunner:
             return result
         own_s = result.card_build_s or result.columns.get("build_s") or 0.0
         return replace(result, card_build_s=waited_s + own_s)
+
+    def build_ahead(self, running: TrialRequest, upcoming: Sequence[TrialRequest]) -> None:
+        """Give `run` a longer list, from another thread. It counts only while `running` builds."""
+        spec = self._workers[running.config.runtime].spec
+        self._parallel.add(spec, self._buildable_ahead([running, *upcoming]))
 
     def confirm(
         self, requests: Sequence[TrialRequest], on_stage: OnStage = lambda _: None
@@ -169,10 +177,12 @@ class DeviceRunner:
         runtime = self._runtime_of(request)
         return build_key(request, self._workers[runtime.name].spec, runtime)
 
-    def _search_steps(self, trials: list[Trial]) -> None:
+    def _search_steps(self, trials: list[Trial], shared_key: str | None = None) -> None:
+        """Builders may start during the build only if its key is given."""
         for trial in trials:
             with trial.attempt():
-                trial.build(self._waiting)
+                with self._parallel.taking_more(shared_key):
+                    trial.build(self._waiting)
                 trial.evaluate(self._evaluations)
                 with self._parallel.paused():
                     trial.measure(_search_plan(trial.request.measurement))
@@ -183,7 +193,10 @@ class DeviceRunner:
         for trial in trials:
             with trial.attempt():
                 trial.build(self._waiting)
-                trial.evaluate()
+                if confirm_limit.allows_scoring(trial.request):
+                    trial.evaluate()
+                else:
+                    trial.keep_first_score()
         for round_number in range(_CONFIRM_ROUNDS):
             for trial in reversed(trials) if round_number % 2 else trials:
                 plan = _confirm_plan(trial.request.measurement)
@@ -211,9 +224,10 @@ class DeviceRunner:
     ) -> list[TrialResult]:
         trials = [self._new_trial(request, on_stage) for request in requests]
         try:
-            helpers = self._helper_count()  # None joins them during a trial.
+            helpers = self._helper_count()
             with suppress(TrialError):
                 steps(trials)
+            helpers = max(helpers, self._helper_count())  # Builders may have come or gone.
             failure = next(((it, it.error) for it in trials if it.error), None)
             own_processes = helpers + sum(it.is_running for it in self._workers.values())
             for trial in trials if failure is None else ():

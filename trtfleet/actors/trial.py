@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from trtfleet.actors.builds import (
     KERNELS_FILE,
@@ -41,6 +41,7 @@ from trtfleet.workloads import Score, score
 from trtfleet.workloads.scoring.evaluation import at_full_length
 from trtfleet.workloads.scoring.first_look import first_look_rows, is_hopeless
 from trtfleet.workloads.scoring.metrics import check_scorable
+from trtfleet.workloads.scoring.verdict import QUALITY_COLUMNS
 
 logger = logging.getLogger(__name__)
 # A soak is judged by its end, when the GPU is hottest.
@@ -143,6 +144,14 @@ class Trial:
             raise TrialError("wrong_output", result.problem)
         if evaluations:
             evaluations.remember(self.request, result.columns)
+
+    def keep_first_score(self) -> None:
+        """In place of `evaluate`. It still loads samples, since a run on zeros draws less power."""
+        first: Any = self.request.first_row
+        kept = {name: first.get(name) for name in (*QUALITY_COLUMNS, "accuracy_inherited")}
+        self._columns |= cast(Row, kept)
+        with self._stage("evaluating", "evaluate_s"):
+            self._call("feed", str(self.request.workload.evaluation))
 
     def measure(self, plan: WindowPlan) -> None:
         """Add a window to those from which latency and energy come."""

@@ -26,6 +26,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from trtfleet.cluster.connection.connect import connect, would_be_private
+    from trtfleet.cluster.cpu_tasks import has_free_turn as has_free_turn
     from trtfleet.cluster.cpu_tasks import import_ahead, on_cpu
     from trtfleet.cluster.devices.examination import examine_cluster
     from trtfleet.cluster.devices.fleet import Fleet
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
     from trtfleet.cluster.devices.nodes import DeviceStatus, Sighting
     from trtfleet.cluster.devices.slot import Slot, SlotLost
     from trtfleet.cluster.jobs.job import Job, JobStatus, submit
+    from trtfleet.cluster.rewrite_host import measurements_used as measurements_used
+    from trtfleet.cluster.spare_nodes import SpareNodes as SpareNodes
 
 # Resolved on first use: importing Ray takes a second, and submitting a job does without it.
 _HOMES = {
@@ -43,10 +46,13 @@ _HOMES = {
     "Sighting": "devices.nodes",
     "Slot": "devices.slot",
     "SlotLost": "devices.slot",
+    "SpareNodes": "spare_nodes",
     "connect": "connection.connect",
     "examine_cluster": "devices.examination",
+    "has_free_turn": "cpu_tasks",
     "import_ahead": "cpu_tasks",
     "list_devices": "devices.inventory",
+    "measurements_used": "rewrite_host",
     "on_cpu": "cpu_tasks",
     "submit": "jobs.job",
     "survey": "devices.inventory",

@@ -6,9 +6,10 @@ import fcntl
 import functools
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trtfleet.cluster.scratch import lock_folder, remove_if_unused
 from trtfleet.records.cache_limit import limit_bytes
@@ -77,6 +78,27 @@ def write_piece(folder: Path, name: str, offset: int, content: bytes) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644), "wb") as file:
         file.seek(offset)
         file.write(content)
+
+
+def send_folder(call: Callable[..., Any], folder: Path) -> Path:
+    """Where an actor has `folder` pinned. `call` reaches its host, which has a `cache`."""
+    manifest = Manifest.of(folder)
+    if there := call("cache.pin", manifest):
+        return Path(there)
+    call("cache.make_room", manifest)
+    for name, offset in manifest.pieces():
+        call("cache.write", manifest.key, name, offset, read_piece(folder, name, offset))
+    return Path(call("cache.commit", manifest))
+
+
+def bring_folder(
+    call: Callable[..., Any], host: str, manifest: Manifest, there: Path, here: Path
+) -> None:
+    """Copy an actor's folder into the empty one `here`."""
+    for name, offset in manifest.pieces():
+        write_piece(here, name, offset, call("read", there, name, offset))
+    if Manifest.of(here) != manifest:
+        raise DamagedInTransit(f"A folder from {host} arrived damaged.")
 
 
 class ArtifactCache:

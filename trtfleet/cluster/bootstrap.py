@@ -12,10 +12,11 @@ import io
 import operator
 import os
 import pickle
+import pkgutil
 import sys
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -24,6 +25,8 @@ from ray import cloudpickle
 
 from trtfleet.cluster import versions
 from trtfleet.records import files
+
+_DEVICE_HOST = "trtfleet.cluster.devices.device_host:DeviceHost"
 
 for _module in (sys.modules[__name__], versions, files):
     cloudpickle.register_pickle_by_value(_module)  # type: ignore[no-untyped-call]
@@ -85,7 +88,7 @@ def _device_key() -> str:
 
 
 class DeviceActor:
-    """Holds one device for as long as it lives. It imports trtfleet, then serves a `DeviceHost`."""
+    """Holds a device or a spare core while it lives. It imports trtfleet, then serves a host."""
 
     def __init__(self) -> None:
         self._host: Any = None
@@ -100,18 +103,18 @@ class DeviceActor:
         except OSError as error:  # As it unpacks the source.
             return pickle.dumps((None, error))
 
-    def arrive(self) -> tuple[str, dict[str, str]]:
+    def arrive(self, names: Iterable[str] = versions.ACTOR_NEEDS) -> tuple[str, dict[str, str]]:
         """Which of its node's devices Ray gave this actor, and what is installed there."""
-        return _device_key(), versions.installed_versions(versions.ACTOR_NEEDS)
+        return _device_key(), versions.installed_versions(names)
 
-    def load(self, source: bytes | list[str]) -> None:
+    def load(self, source: bytes | list[str], host: str = _DEVICE_HOST) -> None:
         """Import trtfleet from an archive or, on the driver's node, from the driver's paths."""
         if isinstance(source, bytes):
             archive = zipfile.ZipFile(io.BytesIO(source))
             key = hashlib.sha256(source).hexdigest()
             source = [str(files.cached_folder("source", key, archive.extractall))]
         _prefer(source)
-        self._host = importlib.import_module("trtfleet.cluster.devices.device_host").DeviceHost()
+        self._host = pkgutil.resolve_name(host)()
 
     def badge(self) -> dict[str, Any] | None:
         """Which device this is. Campaigns of any release ask, so the name and the keys stay."""

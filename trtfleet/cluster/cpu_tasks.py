@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import ray
@@ -47,14 +47,26 @@ def _threads(wanted: int | None) -> str:
     return os.environ.get("OMP_NUM_THREADS") or str(wanted or min(max(cpu_threads() // 4, 1), 8))
 
 
-def on_cpu(function: Callable[..., Any], *arguments: Any, threads: int | None = None) -> Any:
+def has_free_turn() -> bool:
+    """Whether `on_cpu` would begin at once."""
+    if is_free := _turns.acquire(blocking=False):
+        _turns.release()
+    return is_free
+
+
+def on_cpu(
+    function: Callable[..., Any],
+    *arguments: Any,
+    threads: int | None = None,
+    is_brief: bool = False,
+) -> Any:
     """Call `function` in a Ray task on the driver's node, and wait for what it returns.
 
     trtfleet's own errors and `OSError` are raised as they are. A process that dies twice, as of
-    too little memory, raises `TrialError`.
+    too little memory, raises `TrialError`. A call that `is_brief` waits for no turn.
     """
     call = cloudpickle.dumps((carried(function), arguments))  # type: ignore[no-untyped-call]
-    with _turns, ExitStack() as scratch:
+    with nullcontext() if is_brief else _turns, ExitStack() as scratch:
         with _running_changed:
             require_connection()
             here = on_node(ray.get_runtime_context().get_node_id())

@@ -23,6 +23,8 @@ DRIVER_NEEDS = {
 }
 # The first releases that may not work: `ray_compat` and `study_tables` use private names.
 TOO_NEW = {"ray": "2.62", "optuna": "6"}
+# Another release of one of these may write other bytes for the same rewrite.
+DECIDE_GRAPHS = ("ml_dtypes", "numpy", "onnx", "onnxruntime", "protobuf", "pydantic")
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:

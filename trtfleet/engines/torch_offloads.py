@@ -52,9 +52,10 @@ def carry_out(offload: Offload, device_type: str, results: Path) -> None:
 def _write_runs(offload: Offload, device_type: str, results: Path) -> None:
     graph = Graph.load(offload.graph / GRAPH_FILE)
     runner, outputs = TorchGraph(graph, torch.device(device_type)), [o.name for o in graph.outputs]
+    free_bytes = torch.cuda.mem_get_info()[0] if device_type == "cuda" else 0
     for number, run in enumerate(offload.runs):
         batches = read_batches(
-            *(offload.samples, offload.inputs, offload.batch_size),
+            *(offload.samples, offload.inputs, offload.batch_size_of(run, free_bytes)),
             pad=offload.pads,
             rows=run.rows,
             read_only=True,

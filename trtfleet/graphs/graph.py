@@ -15,7 +15,14 @@ import onnx.inliner
 from onnx import GraphProto, NodeProto, TensorProto, external_data_helper, helper, numpy_helper
 
 from trtfleet.graphs.links import Links
-from trtfleet.records.onnx_files import MAX_INLINE_BYTES, read_onnx, save, subgraphs
+from trtfleet.records.onnx_files import (
+    MAX_INLINE_BYTES,
+    SCRATCH_INLINE_BYTES,
+    move_out,
+    read_onnx,
+    save,
+    subgraphs,
+)
 from trtfleet.records.samples import Array
 
 _SMALL_WEIGHT_ELEMENTS = 256  # Shapes, axes and scalars, whose values shape inference reads.
@@ -314,9 +321,10 @@ class Graph:
         """The whole model in memory."""
         return self._model(numpy_helper.from_array(v, name) for name, v in self.weights.items())
 
-    def save(self, path: Path, extra_outputs: Iterable[str] = ()) -> None:
+    def save(self, path: Path, extra_outputs: Iterable[str] = (), is_scratch: bool = False) -> None:
         """Write the model; large ones keep their weights in `path` + ".data"."""
-        if sum(values.nbytes for values in self.weights.values()) <= MAX_INLINE_BYTES:
+        most_bytes = SCRATCH_INLINE_BYTES if is_scratch else MAX_INLINE_BYTES
+        if sum(values.nbytes for values in self.weights.values()) <= most_bytes:
             model = self.to_model()
         else:
             model = self._model(self._write_weights(path.with_name(f"{path.name}.data")))
@@ -328,8 +336,5 @@ class Graph:
             for name, values in self.weights.items():
                 tensor = numpy_helper.from_array(values, name)
                 if values.size > _SMALL_WEIGHT_ELEMENTS and tensor.HasField("raw_data"):
-                    offset = file.seek(-file.tell() % 4096, 1)  # Aligned, so that it can be mapped.
-                    length = file.write(tensor.raw_data)
-                    external_data_helper.set_external_data(tensor, path.name, offset, length)
-                    tensor.ClearField("raw_data")
+                    move_out(tensor, file)
                 yield tensor

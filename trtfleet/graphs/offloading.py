@@ -23,7 +23,7 @@ _LOADED_PARAMETERS_PER_S = 5e7
 _OVERHEAD_S = 3.0  # Of an offload, with its check.
 _LEAST_TIMEOUT_S = 120.0
 _BATCH_BYTES = 4e9  # Of all of a batch's tensors, of which few are in memory together.
-_USUAL_BATCH_SIZE, _MAX_BATCH_SIZE = 8, 64
+_USUAL_BATCH_SIZE, MAX_BATCH_SIZE = 8, 64
 _Expected = TypeVar("_Expected")
 
 
@@ -88,7 +88,7 @@ def gpu_pays(features: Mapping[str, float], cpu_s: float) -> bool:
 def gpu_batch_size(features: Mapping[str, float]) -> int:
     if not (sample_bytes := features.get("model_activation_bytes_per_sample")):
         return _USUAL_BATCH_SIZE
-    return min(max(int(_BATCH_BYTES / sample_bytes), 1), _MAX_BATCH_SIZE)
+    return min(max(int(_BATCH_BYTES / sample_bytes), 1), MAX_BATCH_SIZE)
 
 
 def timeout_s(cpu_s: float) -> float:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from trtfleet.graphs.graph import Graph
-from trtfleet.graphs.offloading import cpu_only_key, gpu_batch_size, timeout_s
+from trtfleet.graphs.offloading import MAX_BATCH_SIZE, cpu_only_key, gpu_batch_size, timeout_s
 from trtfleet.graphs.session import GraphError, Session
 from trtfleet.records.errors import TrialError
 from trtfleet.records.files import hash_folder
@@ -63,8 +63,13 @@ class Samples:
         """`runs` over these samples, which would take the CPU `cpu_s`."""
         workload = self.workload
         size = self._allowed(batch_size or gpu_batch_size(workload.features))
-        pads = bool(workload.fixed_batch_size)
-        return Offload(graph, self.folder, workload.inputs, size, pads, (*runs,), timeout_s(cpu_s))
+        return Offload(
+            *(graph, self.folder, workload.inputs, size),
+            pads=bool(workload.fixed_batch_size),
+            runs=tuple(runs),
+            timeout_s=timeout_s(cpu_s),
+            most_batch_size=self._allowed(batch_size or MAX_BATCH_SIZE),
+        )
 
     def _allowed(self, batch_size: int) -> int:
         if any(spec.batch_axis is None for spec in self.workload.inputs):
@@ -91,7 +96,7 @@ def saved(graph: Graph, tensors: Sequence[str] = ()) -> Iterator[Path]:
     edges = {value.name for value in (*graph.inputs, *graph.outputs)}
     with tempfile.TemporaryDirectory(prefix="trtfleet-") as folder:
         extra = [name for name in tensors if name not in edges]
-        graph.save(Path(folder, GRAPH_FILE), extra_outputs=extra)
+        graph.save(Path(folder, GRAPH_FILE), extra_outputs=extra, is_scratch=True)
         try:
             yield Path(folder)
         except GraphError as error:

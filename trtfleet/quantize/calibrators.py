@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,19 +13,57 @@ from trtfleet.records.samples import Array
 _EDGES = (np.arange(BINS + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
 _EDGES[-1] = np.finfo(np.float32).max
 _HIGH_HALF = int(sys.byteorder == "little")
-_CHUNK = 1 << 18  # Keeps bincount's temporary copy in the processor's cache.
+_CHUNK = 1 << 18  # Keeps the temporary copies in the processor's cache.
 _LEVELS = 127
 _ENTROPY_BINS = 2048
 
 
+@dataclass
+class Histogram:
+    """Counts of float32 magnitudes. Only the run of bins in use is held: about a tenth of all."""
+
+    # The zeros' bin, which lies far below the others, then the bins from `offset + 1` on.
+    held: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    offset: int = 0
+
+    @classmethod
+    def of_counts(cls, counts: Array) -> Histogram:
+        used = np.flatnonzero(counts[1:])
+        start, stop = (int(used[0]), int(used[-1]) + 1) if used.size else (0, 0)
+        return cls(np.concatenate([counts[:1], counts[1 + start : 1 + stop]]), start)
+
+    def add(self, values: Array) -> None:
+        high = np.ascontiguousarray(values).reshape(-1).view(np.uint16)[_HIGH_HALF::2]
+        for start in range(0, len(high), _CHUNK):
+            bins = high[start : start + _CHUNK] & 0x7FFF
+            if last := int(bins.max()):
+                self._cover(int((bins - 1).min()), last)  # Zeros wrap around, out of the way.
+            found = np.bincount(bins.clip(self.offset, 0x7FFF) - self.offset)
+            self.held[: len(found)] += found
+
+    def _cover(self, offset: int, last: int) -> None:
+        if len(self.held) == 1:
+            self.offset = offset
+        before = max(self.offset - offset, 0)
+        after = max(last + 1 - self.offset - len(self.held), 0)
+        if before or after:
+            held = np.zeros(before + len(self.held) + after, np.int64)
+            held[0], held[before + 1 : len(held) - after] = self.held[0], self.held[1:]
+            self.held, self.offset = held, self.offset - before
+
+    def counts(self) -> Array:
+        """Of every finite bin."""
+        counts = np.zeros(1 << 15, np.int64)
+        counts[0] = self.held[0]
+        counts[self.offset + 1 : self.offset + len(self.held)] = self.held[1:]
+        return counts[:BINS]
+
+
 def count_magnitudes(values: Array) -> Array:
     """The counts of a float32 array's finite magnitudes. Counts of several arrays add up."""
-    high = np.ascontiguousarray(values).reshape(-1).view(np.uint16)[_HIGH_HALF::2]
-    counts = np.zeros(BINS, np.int64)
-    for start in range(0, len(high), _CHUNK):
-        found = np.bincount(high[start : start + _CHUNK] & 0x7FFF)[:BINS]
-        counts[: len(found)] += found
-    return counts
+    histogram = Histogram()
+    histogram.add(values)
+    return histogram.counts()
 
 
 def clipping_range(counts: Array, peak: float, calibrator: str, percentile: float) -> float:

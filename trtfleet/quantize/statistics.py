@@ -8,7 +8,7 @@ import io
 import json
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from trtfleet.graphs import offloading
 from trtfleet.graphs.graph import RESHAPING_OPS, Graph, is_op
 from trtfleet.graphs.session import Session, same_values
 from trtfleet.quantize.calibration import CHECKED_SAMPLES, Samples, saved, session_in
-from trtfleet.quantize.calibrators import clipping_range, count_magnitudes
+from trtfleet.quantize.calibrators import Histogram, clipping_range, count_magnitudes
 from trtfleet.quantize.layers import MatrixLayer
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import cache_root, hash_json, write_atomically
@@ -28,13 +28,11 @@ from trtfleet.records.samples import Array
 logger = logging.getLogger(__name__)
 CACHE_VERSION = 6  # Raise it when the same inputs would give other statistics or another graph.
 _BATCH_BYTES = 32 << 20
+_GROUP_BYTES = 32 << 10  # Of the mean tensor: with less, a visit costs more than its values do.
 _MAX_BATCH_SIZE = 32
 _ROUNDING = 1e-3  # Between two devices, in FP32. A histogram's bin is up to eight times as wide.
 _NOISE = 1e-6  # What is left where values cancel.
-_ARRAY_FIELDS = (
-    "histograms",
-    *(f"channel_{it}" for it in ("means", "peaks", "squares", "lengths")),
-)
+_CHANNEL_FIELDS = tuple(f"channel_{it}" for it in ("means", "peaks", "squares", "lengths"))
 
 
 @dataclass
@@ -43,7 +41,7 @@ class Statistics:
 
     peaks: dict[str, float] = field(default_factory=dict)  # Largest finite magnitude, by tensor.
     shapes: dict[str, list[int]] = field(default_factory=dict)  # The last that was not empty.
-    histograms: dict[str, Array] = field(default_factory=dict)
+    histograms: dict[str, Histogram] = field(default_factory=dict)
     # Of each input channel, by layer.
     channel_means: dict[str, Array] = field(default_factory=dict)
     channel_peaks: dict[str, Array] = field(default_factory=dict)  # Of the two highest samples.
@@ -51,7 +49,8 @@ class Statistics:
     channel_lengths: dict[str, Array] = field(default_factory=dict)  # Values seen in each.
 
     def range_of(self, tensor: str, calibrator: str, percentile: float) -> float:
-        return clipping_range(self.histograms[tensor], self.peaks[tensor], calibrator, percentile)
+        counts = self.histograms[tensor].counts()
+        return clipping_range(counts, self.peaks[tensor], calibrator, percentile)
 
 
 def collect(
@@ -103,17 +102,41 @@ def _gather(
 ) -> Statistics:
     """With sums in place of the channels' means."""
     statistics = Statistics()
-    if batch_size is None:
-        outputs = session.run(next(samples.batches(1))).values()
-        sample_bytes = sum(np.asarray(values).nbytes for values in outputs)
-        batch_size = min(max(_BATCH_BYTES // max(sample_bytes, 1), 1), _MAX_BATCH_SIZE)
-    for inputs in samples.batches(batch_size):
-        tensors = {**inputs, **session.run(inputs)}
+    for runs in _grouped_runs(session, samples, batch_size or _batch_size(session, samples)):
         for name in watched:
-            _add_tensor(statistics, name, tensors[name], name in quantizable)
+            _add_tensor(statistics, name, [run[name] for run in runs], name in quantizable)
         for layer in layers:
-            _add_channels(statistics, layer, tensors[layer.node.input[0]])
+            _add_channels(statistics, layer, [run[layer.node.input[0]] for run in runs])
     return statistics
+
+
+def _batch_size(session: Session, samples: Samples) -> int:
+    sample_bytes = _size_bytes(session.run(next(samples.batches(1))))
+    return min(max(_BATCH_BYTES // max(sample_bytes, 1), 1), _MAX_BATCH_SIZE)
+
+
+def _grouped_runs(
+    session: Session, samples: Samples, batch_size: int
+) -> Iterator[list[dict[str, Array]]]:
+    """The tensors of a few batches at a time, which last until the next are asked for.
+
+    A deeper graph has more tensors and smaller batches, so a visit to each tensor after each batch
+    would be quadratic. Larger batches would change the last digits of ONNX Runtime's results.
+    """
+    runs, held_bytes, held_samples = [], 0, 0
+    for inputs in samples.batches(batch_size):
+        runs.append({**inputs, **session.run(inputs)})
+        held_bytes, held_samples = held_bytes + _size_bytes(runs[-1]), held_samples + batch_size
+        if held_bytes >= _GROUP_BYTES * len(runs[-1]) or held_samples >= _MAX_BATCH_SIZE:
+            yield runs
+            runs.clear()
+            held_bytes = held_samples = 0
+    if runs:
+        yield runs
+
+
+def _size_bytes(tensors: Mapping[str, Array]) -> int:
+    return sum(np.asarray(values).nbytes for values in tensors.values())
 
 
 def _from_gpu(
@@ -131,7 +154,7 @@ def _from_gpu(
     runs = [replace(run, rows=tuple(sorted(it.rows))) for it in (checked, samples)]
 
     def difference(expected: Statistics, results: Path) -> str | None:
-        found, whole = (Statistics(**next(read_run(results, number))) for number in (0, 1))
+        found, whole = (_read(results, number) for number in (0, 1))
         if not all(np.isfinite(it).all() for it in whole.channel_squares.values()):
             return "it meets NaN or infinity"  # Only the CPU may say that the data is at fault.
         return _difference(found, expected)
@@ -143,7 +166,13 @@ def _from_gpu(
         lambda: on_cpu(checked, offload.batch_size),
         difference,
     ) as found:
-        return Statistics(**next(read_run(found.folder, 1))) if found else None
+        return _read(found.folder, 1) if found else None
+
+
+def _read(results: Path, run: int) -> Statistics:
+    fields = next(read_run(results, run))
+    histograms = {name: Histogram.of_counts(it) for name, it in fields["histograms"].items()}
+    return Statistics(**{**fields, "histograms": histograms})
 
 
 def _difference(found: Statistics, expected: Statistics) -> str | None:
@@ -153,9 +182,9 @@ def _difference(found: Statistics, expected: Statistics) -> str | None:
     for name, peak in expected.peaks.items():
         if not math.isclose(found.peaks[name], peak, rel_tol=_ROUNDING, abs_tol=_NOISE):
             return f"the peak of {name} is {found.peaks[name]:.6g}, not {peak:.6g}"
-    for name, counts in expected.histograms.items():
+    for name, histogram in expected.histograms.items():
         # Rounding moves a value to the next bin at most, though many equal values may move at once.
-        ours, theirs = (np.cumsum(it[::-1]) for it in (counts, found.histograms[name]))
+        ours, theirs = (np.cumsum(it.counts()[::-1]) for it in (histogram, found.histograms[name]))
         excess = np.maximum(ours[:-1] - theirs[1:], theirs[:-1] - ours[1:])
         is_noise = (
             np.arange(BINS - 1, 0, -1) <= count_magnitudes(np.array([_NOISE], np.float32)).argmax()
@@ -187,30 +216,36 @@ def _borrowed_peaks(graph: Graph) -> dict[str, str]:
     return borrowed
 
 
-def _add_tensor(statistics: Statistics, name: str, values: Array, with_histogram: bool) -> None:
+def _joined(parts: Sequence[Array], axis: int | None = 0) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def _add_tensor(
+    statistics: Statistics, name: str, batches: Sequence[Array], with_histogram: bool
+) -> None:
+    values = _joined(batches, axis=None)
     peak = max(values.max(initial=0), -values.min(initial=0))
     if not np.isfinite(peak):
         peak = np.abs(values[np.isfinite(values)]).max(initial=0)
     statistics.peaks[name] = max(statistics.peaks.get(name, 0.0), float(peak))
     if with_histogram:
-        if values.size or name not in statistics.shapes:
-            statistics.shapes[name] = list(values.shape)
-        statistics.histograms[name] = statistics.histograms.get(name, 0) + count_magnitudes(values)
+        for batch in batches:
+            if batch.size or name not in statistics.shapes:
+                statistics.shapes[name] = list(batch.shape)
+        statistics.histograms.setdefault(name, Histogram()).add(values)
 
 
-def _add_channels(statistics: Statistics, layer: MatrixLayer, values: Array) -> None:
+def _add_channels(statistics: Statistics, layer: MatrixLayer, batches: Sequence[Array]) -> None:
     name = layer.name
     if layer.is_linear:
-        table = values.reshape(-1, values.shape[-1])
+        table = _joined([it.reshape(-1, it.shape[-1]) for it in batches])
         sums, squares, peaks = table, np.square(table), np.abs(table)
     else:
-        planes = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
-        sums, squares = planes.sum(axis=2), np.einsum("nci,nci->nc", planes, planes)
-        peaks = np.maximum(planes.max(axis=2, initial=0), -planes.min(axis=2, initial=0))
+        sums, squares, peaks = map(_joined, zip(*map(_reduce_planes, batches), strict=True))
     for totals, added in (
         (statistics.channel_means, sums.sum(axis=0, dtype=np.float64)),
         (statistics.channel_squares, squares.sum(axis=0, dtype=np.float64)),
-        (statistics.channel_lengths, np.array(values.size // layer.input_width)),
+        (statistics.channel_lengths, np.array(sum(it.size for it in batches) // layer.input_width)),
     ):
         totals[name] = totals.get(name, 0) + added
     earlier = statistics.channel_peaks.get(name, np.zeros((2, layer.input_width), np.float32))
@@ -220,6 +255,13 @@ def _add_channels(statistics: Statistics, layer: MatrixLayer, values: Array) -> 
     second = np.where(is_highest, 0, peaks).max(axis=0)
     is_tied = np.count_nonzero(is_highest, axis=0) > 1
     statistics.channel_peaks[name] = np.array([highest, np.where(is_tied, highest, second)])
+
+
+def _reduce_planes(values: Array) -> tuple[Array, Array, Array]:
+    """Sums, sums of squares and peaks, by sample and channel."""
+    planes = values.reshape(*values.shape[:2], math.prod(values.shape[2:]))
+    peaks = np.maximum(planes.max(axis=2, initial=0), -planes.min(axis=2, initial=0))
+    return planes.sum(axis=2), np.einsum("nci,nci->nc", planes, planes), peaks
 
 
 def cached_statistics(
@@ -243,17 +285,19 @@ def cached_statistics(
 
 def _pack(statistics: Statistics) -> bytes:
     index: dict[str, object] = {"peaks": statistics.peaks, "shapes": statistics.shapes}
-    arrays = []
-    for kind in _ARRAY_FIELDS:
+    index["offsets"] = {name: it.offset for name, it in statistics.histograms.items()}
+    arrays = [it.held for it in statistics.histograms.values()]
+    for kind in _CHANNEL_FIELDS:
         index[kind] = list(getattr(statistics, kind))
         arrays += getattr(statistics, kind).values()
     buffer = io.BytesIO()
-    np.savez_compressed(buffer, *arrays, index=json.dumps(index))
+    np.savez(buffer, *arrays, index=json.dumps(index))
     return buffer.getvalue()
 
 
 def _unpack(stored: Mapping[str, Array]) -> Statistics:
     index = json.loads(stored["index"].item())
     arrays = (stored[f"arr_{number}"] for number in range(len(stored)))
-    tables = {kind: {name: next(arrays) for name in index[kind]} for kind in _ARRAY_FIELDS}
-    return Statistics(index["peaks"], index["shapes"], **tables)
+    histograms = {name: Histogram(next(arrays), it) for name, it in index["offsets"].items()}
+    tables = {kind: {name: next(arrays) for name in index[kind]} for kind in _CHANNEL_FIELDS}
+    return Statistics(index["peaks"], index["shapes"], histograms, **tables)

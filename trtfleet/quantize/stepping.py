@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from onnx import NodeProto, ValueInfoProto, helper
@@ -17,7 +18,10 @@ class Stepper:
     def __init__(self, graph: Graph, batches: Iterable[Mapping[str, Array]]) -> None:
         self._graph, self._opsets = graph, graph.skeleton().opset_import
         self._batches = [dict(batch) for batch in batches]
-        self._done: set[str] = set()
+        # Edits change weights only, so who makes and reads the other tensors is found once.
+        self._nodes = list(graph.nodes)
+        self._due = {name: at for at, it in enumerate(self._nodes) for name in it.output if name}
+        self._reads_left = Counter(name for it in self._nodes for name in tensors_read(it))
 
     def values_of(self, tensor: str) -> list[Array]:
         """For each batch, a tensor that is still to be made or read. Edits to it carry on."""
@@ -26,18 +30,14 @@ class Stepper:
         return [batch[tensor] for batch in self._batches]
 
     def _advance_to(self, tensor: str) -> None:
-        graph = self._graph
-        wanted, later = {tensor}, {tensor}
-        due: list[NodeProto] = []
-        for node in reversed([node for node in graph.nodes if node.name not in self._done]):
-            if wanted.isdisjoint(node.output):
-                later.update(tensors_read(node))
-            else:
-                due.insert(0, node)
-                wanted.update(filter(None, tensors_read(node)))
-        self._done.update(node.name for node in due)
+        due = self._take_nodes_for(tensor)
+        reads = [name for node in due for name in tensors_read(node) if name]
+        self._reads_left.subtract(reads)
+        wanted = dict.fromkeys(reads)
         read = [name for name in self._batches[0] if name in wanted]
-        written = [name for node in due for name in node.output if name and name in later]
+        made = [name for node in due for name in node.output if name]
+        later = {it for it in (*self._batches[0], *made) if self._reads_left[it] or it == tensor}
+        written = [name for name in made if name in later]
         model = helper.make_model(
             helper.make_graph(
                 due,
@@ -48,12 +48,24 @@ class Stepper:
             ir_version=4,
             opset_imports=self._opsets,
         )
-        step = Graph(model, {n: values for n, values in graph.weights.items() if n in wanted})
+        weights = self._graph.weights
+        step = Graph(model, {name: weights[name] for name in wanted if name in weights})
         with open_session(step, keep_quantizers=True) as session:
             for batch in self._batches:
                 batch.update(session.run({name: batch[name] for name in read}))
                 for name in batch.keys() - later:
                     del batch[name]
+
+    def _take_nodes_for(self, tensor: str) -> list[NodeProto]:
+        """Those that `tensor` needs and that have not run, in the graph's order."""
+        places, waiting = [], [tensor]
+        while waiting:
+            if (at := self._due.get(waiting.pop())) is not None:
+                places.append(at)
+                waiting += tensors_read(self._nodes[at])
+                for name in filter(None, self._nodes[at].output):
+                    del self._due[name]
+        return [self._nodes[at] for at in sorted(places)]
 
 
 def _described(name: str, values: Array | list[Array]) -> ValueInfoProto:

@@ -154,7 +154,8 @@ class SearchSettings(Settings):
     confirm: int = Field(
         default=3,
         ge=0,
-        description="How many leaders are measured again before a winner is named; 0 for none.",
+        description="How many leaders are measured again before a winner is named; 0 for none. "
+        "Unless it is set, those that are clearly behind the first are left out.",
     )
     recommender: LocalPath | None = Field(
         default=None,
@@ -186,10 +187,13 @@ class SearchSettings(Settings):
     def _drop_repeats(cls, names: tuple[ObjectiveName, ...]) -> tuple[ObjectiveName, ...]:
         return tuple(dict.fromkeys(names))
 
-    @field_validator("confirm", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _true_is_the_default(cls, value: Any) -> Any:
-        return cls.model_fields["confirm"].default if value is True else value
+    def _true_is_the_default(cls, table: Any) -> Any:
+        """It gives no count, so it must not count as set."""
+        if isinstance(table, dict) and table.get("confirm") is True:
+            return {key: it for key, it in table.items() if key != "confirm"}
+        return table
 
     def trial_budget(self) -> int | None:
         """The most trials for one device type; None where only time or the space ends it."""

@@ -1,4 +1,4 @@
-"""How many threads this process should start, within its container's limits."""
+"""How many threads this process should start, and on which cores, within its container's limits."""
 
 from __future__ import annotations
 
@@ -20,6 +20,29 @@ def cpu_threads(root: Path = Path("/")) -> int:
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(math.floor(min([cores or 1, *_quotas(root)])), 1)
+
+
+@contextlib.contextmanager
+def leaving_cores() -> Iterator[None]:
+    """Keep this process off a quarter of its cores, for workers that time engines meanwhile.
+
+    One that waits for a core launches its runs late. Every process leaves the same cores.
+    """
+    if not hasattr(os, "sched_setaffinity"):  # No GPU is measured there.
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    _confine_threads(cores[: max(cpu_threads() * 3 // 4, 1)])
+    try:
+        yield
+    finally:
+        _confine_threads(cores)
+
+
+def _confine_threads(cores: list[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # It has ended.
+            os.sched_setaffinity(int(thread), cores)
 
 
 def cgroup_limit(folder: Path, names: list[str]) -> tuple[int, int] | None:

@@ -9,9 +9,10 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO)
@@ -99,13 +100,19 @@ def cached_folder(kind: str, key: object, fill: Callable[[Path], None]) -> Path:
 
     The folder appears whole or not at all, and never changes afterwards.
     """
-    folder = cache_root() / kind / hash_json(key)[:32]
+    return named_cached_folder(kind, hash_json(key)[:32], fill)
+
+
+def named_cached_folder(kind: str, name: str, fill: Callable[[Path], None]) -> Path:
+    """As `cached_folder`, for one that another machine has named."""
+    folder = cache_root() / kind / name
     # The time of its last use keeps it from eviction; see `cache_limit`.
     with suppress(OSError), stamps_file(folder).open() as file:
         fcntl.flock(file, fcntl.LOCK_SH)
         os.utime(file.fileno())
     if not is_damaged(folder):
         return folder
+    getattr(threading.current_thread(), "on_cache_miss", lambda: None)()
     for parent in (folder.parent, stamps_file(folder).parent):
         parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=draft_prefix(tempfile.gettempdir()), dir=folder.parent))
@@ -126,6 +133,18 @@ def cached_folder(kind: str, key: object, fill: Callable[[Path], None]) -> Path:
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def on_cache_miss(callback: Callable[[], None]) -> Iterator[None]:
+    """Within the block, call it before this thread fills a `cached_folder`."""
+    # Not a ContextVar, which could not be pickled when Ray sends this module by value.
+    attributes = vars(threading.current_thread())
+    attributes["on_cache_miss"] = callback
+    try:
+        yield
+    finally:
+        attributes.pop("on_cache_miss", None)
 
 
 def draft_prefix(temporary_folder: str | Path) -> str:

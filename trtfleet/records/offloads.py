@@ -13,6 +13,7 @@ from trtfleet.records.workload import TensorSpec
 # A value's bin is the top half of its float32 bits, less the sign: 128 bins to each power of two.
 # The edges are fixed beforehand, so counts do not depend on the order or batching of samples.
 BINS = 0x7F80  # Beyond lie infinity and NaN.
+_ASSUMED_BYTES = 8 << 30  # The GPU memory for which a `batch_size` is chosen.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,13 @@ class Offload:
     pads: bool  # The graph takes only full batches.
     runs: tuple[Run, ...]
     timeout_s: float
+    most_batch_size: int = 1  # What a GPU with more memory may raise `batch_size` to.
+
+    def batch_size_of(self, run: Run, free_bytes: int) -> int:
+        """A large model has few samples in a batch, and then the GPU waits for Python."""
+        roomy = self.batch_size * (free_bytes // _ASSUMED_BYTES)
+        # A run that the CPU repeats is short, and must be batched as it is there.
+        return max(min(roomy, self.most_batch_size, len(run.rows) // 2), self.batch_size)
 
     def relocated(self, move: Callable[[Path], Path]) -> Offload:
         """The same on another machine; `move` is called for each folder that it reads."""

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import math
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import external_data_helper
 
 from trtfleet.records.errors import InputError
 from trtfleet.records.workload import GRAPH_FILE
 
 MAX_INLINE_BYTES = 1 << 30  # Protobuf stops at 2 GiB, and widening FP16 doubles a graph.
+# Where no user gets the file: weights that lie beside it are written and read five times as fast.
+SCRATCH_INLINE_BYTES = 64 << 20
 _SMALL_BYTES = 4096
+_SCRATCH_WEIGHTS_FILE = "weights.bin"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
 
@@ -178,3 +184,22 @@ def save(model: onnx.ModelProto, folder: Path, name: str = GRAPH_FILE) -> Path:
     """Write a model whose external weights, if it has any, are in `folder` already."""
     (folder / name).write_bytes(model.SerializeToString(deterministic=True))
     return folder / name
+
+
+def save_scratch(model: onnx.ModelProto, folder: Path) -> Path:
+    """As `save`, but it may move the model's weights into a file of their own."""
+    inline = [it for it in model.graph.initializer if math.prod(it.dims) > _SMALL_BYTES]
+    inline = [it for it in inline if it.HasField("raw_data")]
+    if sum(4 * math.prod(it.dims) for it in inline) > SCRATCH_INLINE_BYTES:
+        with (folder / _SCRATCH_WEIGHTS_FILE).open("wb") as file:
+            for tensor in inline:
+                move_out(tensor, file)
+    return save(model, folder)
+
+
+def move_out(tensor: onnx.TensorProto, file: BinaryIO) -> None:
+    """Append a tensor's values to a file that will lie beside its model."""
+    offset = file.seek(-file.tell() % 4096, 1)  # Aligned, so that it can be mapped.
+    length = file.write(tensor.raw_data)
+    external_data_helper.set_external_data(tensor, Path(file.name).name, offset, length)
+    tensor.ClearField("raw_data")

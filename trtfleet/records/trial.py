@@ -102,8 +102,8 @@ class MeasurementSettings(Settings):
     confirm_limit_s: float | None = Field(
         default=None,
         gt=0,
-        description="The most time for timing one winner, which then has fewer than `confirm_runs` "
-        "runs, but at least three. By default 40 s for every 1,000 `confirm_runs`.",
+        description="The most time for confirming one winner, which then has fewer than "
+        "`confirm_runs` runs, but at least three. By default 40 s for every 1,000 of those.",
     )
     soak_s: float = Field(
         default=0.0,
@@ -136,6 +136,7 @@ class TrialRequest:
     engine: Path | None = None  # A folder with ENGINE_FILE to measure in place of a new build.
     targets: Targets = field(default_factory=Targets)  # Only to see when accuracy is hopeless.
     load_test: LoadTest | None = None  # For a confirmation under `[serving]`.
+    first_row: Row | None = None  # For a confirmation, what the search found of this very `engine`.
 
     def relocated(self, move: Callable[[Path], Path]) -> TrialRequest:
         """The same request on another machine; `move` is called for each folder that it reads."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,12 @@ from trtfleet.records.defaults import defaults_of, with_defaults
 from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import InputError
 from trtfleet.results import ResultStore
+from trtfleet.search.early_trials import EarlyTrials
 from trtfleet.search.folder import campaign_folder as folders
-from trtfleet.search.folder.references import cpu_references, note_references
+from trtfleet.search.folder.references import cpu_references
 from trtfleet.search.head_start import HeadStart
 from trtfleet.search.lending import Lender
+from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.loop.scheduler import Scheduler
 from trtfleet.search.loop.time_use import TimeUse
 from trtfleet.search.preparing import check_graphs, nothing_to_run, prepare
@@ -59,35 +61,45 @@ def run(
 ) -> pd.DataFrame:
     """Run or resume a campaign, and return all its rows. `trtfleet.run` also writes the report.
 
-    `watch` is called with each device type's `Progress` about twice a second. `retry_failed`
-    measures the configurations again that failed in earlier runs.
+    `watch` is called with each device type's `Progress` about twice a second; while later models
+    are prepared, on another thread. `retry_failed` measures the configurations again that failed in
+    earlier runs.
     """
     time_use = TimeUse()
     campaign, place, defaults = _load(campaign, out)
     hardware = campaign.hardware
     fleet = cluster.Fleet(campaign.runtime_specs(), hardware.devices, hardware.wait_s)
-    from_cpu = cpu_references(ResultStore(place.results).read_notes())
+    store = ResultStore(place.results)
+    from_cpu = cpu_references(store.read_notes())
     with ExitStack() as stack:
         lender = Lender(fleet, time_use)
         access = stack.enter_context(lender.serving(hardware.prepare_on_gpu, from_cpu))
-        head_start = HeadStart(campaign, place.folder, address, fleet, access, stack)
+        rewrites = Rewrites(campaign.quantization, access)
+        head_start = HeadStart(campaign, place.folder, address, fleet, access, rewrites, stack)
         head_start.begin()
+
+        def open_scheduler(workloads: Workloads) -> Scheduler:
+            stack.enter_context(_quiet_optuna())
+            folder = stack.enter_context(
+                folders.open_folder(campaign, place, workloads, retry_failed)
+            )
+            head_start.holds_folder, folder.notes.defaults = True, defaults
+            studies = stack.enter_context(folders.open_studies(campaign, place))
+            stack.enter_context(head_start.connected())
+            stack.enter_context(fleet)
+            scheduler = Scheduler(
+                campaign, place, fleet, folder, studies, time_use, rewrites, watch
+            )
+            return stack.enter_context(closing(scheduler))
+
+        early = EarlyTrials(campaign, store, head_start, open_scheduler)
         time_use.note_preparing()
         with access.granted(head_start.find_gpu):
-            workloads = _prepare(campaign, place, head_start.before_model)
+            with early.measuring():
+                workloads = prepare(campaign, early.before_model, head_start.rewrite_ahead)
+            workloads = _with_first_metrics(campaign, place, workloads)
         time_use.note_prepared()
-        with (
-            _quiet_optuna(),
-            folders.open_folder(campaign, place, workloads, retry_failed) as folder,
-            folders.open_studies(campaign, place) as studies,
-            head_start.connected(),
-            fleet,
-        ):
-            folder.notes.defaults = defaults
-            note_references(folder.notes, workloads)
-            folder.begin(campaign, workloads, place)
-            Scheduler(campaign, workloads, fleet, folder, studies, time_use, access, watch).run()
-            return folder.store.read()
+        return (early.scheduler or open_scheduler(workloads)).run(campaign, workloads)
 
 
 @using_cache()
@@ -106,7 +118,7 @@ def plan(
         None, b"", campaign.hardware.prepare_on_gpu, cpu_references(store.read_notes())
     )
     with access.granted(lambda: False):
-        workloads = _prepare(campaign, place)
+        workloads = _with_first_metrics(campaign, place, prepare(campaign))
     folder = folders.CampaignFolder(campaign, workloads, store, retry_failed=retry_failed)
     found = cluster.list_devices(address, campaign.runtime_specs())
     cards = Counter(device_info.device.device_type for device_info in found)
@@ -148,11 +160,10 @@ def needs_calibration(campaign: Campaign) -> bool:
     return any(needs_data(it) or it.keep_float_share or it.passes for it in recipes)
 
 
-def _prepare(
-    campaign: Campaign, place: folders.Place, before_model: Callable[[int], None] | None = None
+def _with_first_metrics(
+    campaign: Campaign, place: folders.Place, workloads: Workloads
 ) -> Workloads:
     """A resumed campaign keeps the metric that it began with."""
-    workloads = prepare(campaign, before_model)
     if not (began_with := folders.default_metrics(campaign, place, workloads)):
         return workloads
     for name, metric in began_with.items():

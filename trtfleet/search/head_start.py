@@ -1,4 +1,4 @@
-"""What the cluster does while the driver prepares: start its workers, and prepare later models."""
+"""What the cluster does while the driver prepares: start workers, rewrite, and prepare ahead."""
 
 from __future__ import annotations
 
@@ -14,10 +14,17 @@ from trtfleet.actors.node_room import memory_bytes
 from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.activities import activity
 from trtfleet.records.campaign import Campaign
-from trtfleet.records.cores import cpu_threads
+from trtfleet.records.cores import cpu_threads, leaving_cores
+from trtfleet.records.errors import InputError
 from trtfleet.records.interrupts import deferred_interrupt
+from trtfleet.records.model_spec import ModelSpec
+from trtfleet.records.workload import Workload
 from trtfleet.search.folder.locks import is_held
+from trtfleet.search.loop.cards import choose_anchors
+from trtfleet.search.loop.fallbacks import Fallback
+from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.preparing import prepare_model
+from trtfleet.search.space.configurations import device_space
 
 if TYPE_CHECKING:
     from trtfleet.cluster import Fleet
@@ -37,11 +44,13 @@ class HeadStart:
         address: str | None,
         fleet: Fleet,
         access: GpuAccess,
+        rewrites: Rewrites,
         stack: ExitStack,
     ) -> None:
         self._campaign, self._folder, self._address = campaign, folder, address
         self._fleet, self._access, self._stack = fleet, access, stack
-        self._has_claimed = False
+        self._rewrites = rewrites
+        self.holds_folder = self._has_claimed = False
         self._ahead: dict[int, threading.Thread] = {}
         self._most_ahead = 0
 
@@ -61,12 +70,18 @@ class HeadStart:
 
     def find_gpu(self) -> bool:
         """Whether a GPU is at hand for the model that is being prepared."""
+        if self.holds_folder:
+            return bool(self._fleet.gpus())
         # Of two drivers that began together, the other may be measuring by now.
         if is_held(self._folder):
             return False
         if not self._has_claimed and self._may_claim(1):
             self._claim()
         return self._has_claimed and bool(self._fleet.await_gpus())
+
+    def has_gpu(self) -> bool:
+        """As `find_gpu`, but it joins no cluster: with quick models, errors come before that."""
+        return self._has_claimed and self.find_gpu()
 
     def before_model(self, index: int) -> None:
         """Have Ray tasks fill the cache for the next models, and wait for this model's task."""
@@ -77,6 +92,21 @@ class HeadStart:
                 task.start()
         if index in self._ahead:
             self._ahead[index].join()
+
+    def rewrite_ahead(self, draft: Workload) -> None:
+        """Begin a model's plainest rewrites while its reference is computed, if there is room."""
+        if not (_has_room() and self.has_gpu()):
+            return
+        subject = {(draft.name, tuple(sorted(draft.dims.items()))): draft}
+        found = {it.device_info.device.device_type: it.device_info for it in self._fleet.gpus()}
+        for device_info in found.values():
+            targets = {runtime.name: runtime.target for runtime in device_info.runtimes}
+            with suppress(InputError):  # It is raised again once the models are prepared.
+                space = device_space(self._campaign, subject, device_info)
+                for config in choose_anchors(space, _FIRST_REWRITES + 1):
+                    if not config.recipe.keep_float_share:  # That one waits for its layers' times.
+                        target = targets[config.runtime]
+                        self._rewrites.start(draft, config.recipe, target, None, Fallback())
 
     def connected(self) -> AbstractContextManager[None]:
         return nullcontext() if self._has_claimed else cluster.connect(self._address)
@@ -90,13 +120,25 @@ class HeadStart:
     def _claim(self) -> None:
         self._stack.enter_context(cluster.connect(self._address))
         self._stack.enter_context(self._fleet.claiming(self._access.is_wanted is not False))
+        self._stack.callback(self._rewrites.close)
         self._has_claimed = True
 
     def _prepare_in_task(self, index: int) -> None:
         campaign, model = self._campaign, self._campaign.models[index]
         # After a failure the driver prepares it, and says what is wrong.
         with suppress(Exception), activity(f"Preparing {model.name}"):
-            cluster.on_cpu(self._access.call, prepare_model, campaign, model, threads=cpu_threads())
+            cluster.on_cpu(
+                self._access.call, _prepare_aside, campaign, model, threads=cpu_threads()
+            )
+
+
+def _prepare_aside(campaign: Campaign, model: ModelSpec) -> None:
+    with leaving_cores():  # The earlier models may be measured before it ends.
+        prepare_model(campaign, model)
+
+
+def _has_room() -> bool:
+    return cpu_threads() >= 2 * _CORES_OF_A_TASK and memory_bytes().free >= _BYTES_OF_A_MODEL
 
 
 def _loads_slowly(campaign: Campaign) -> bool:

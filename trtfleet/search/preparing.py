@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from trtfleet import quantize, workloads
 from trtfleet.quantize.checks import warn_of_other_weights
 from trtfleet.records.activities import activity
-from trtfleet.records.campaign import Campaign
+from trtfleet.records.campaign import Campaign, Runtime
 from trtfleet.records.capabilities import capabilities
 from trtfleet.records.errors import InputError, did_you_mean
 from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.scales import Scale
 from trtfleet.records.workload import Workload
-from trtfleet.search.space.configurations import Workloads, recipes_of, runs_model
+from trtfleet.search.space.configurations import Dims, Workloads, recipes_of, runs_model
 from trtfleet.serving.lengths import tell_of_buckets
 
 logger = logging.getLogger(__name__)
 
 
-def prepare(campaign: Campaign, before_model: Callable[[int], None] | None = None) -> Workloads:
-    """Each model at each of its sizes, with its data and its reference outputs."""
+def prepare(
+    campaign: Campaign,
+    before_model: Callable[[int, Workloads], None] | None = None,
+    on_draft: Callable[[Workload], None] | None = None,
+) -> Workloads:
+    """Each model at each of its sizes, with its data and its reference outputs.
+
+    `before_model` is given a model's index, and the workloads of the models before it.
+    `on_draft` is as for `workloads.prepare`.
+    """
     for space in campaign.spaces():
         recipes_of(campaign, space)
     _check_recommender(campaign)
-    prepared = {}
+    for model in campaign.models:
+        _runtimes_of(campaign, model)
+    prepared: dict[tuple[str, Dims], Workload] = {}
     for index, model in enumerate(campaign.models):
         if before_model:
-            before_model(index)
-        for workload in prepare_model(campaign, model):
+            before_model(index, dict(prepared))
+        for workload in prepare_model(campaign, model, on_draft):
             prepared[workload.name, tuple(sorted(workload.dims.items()))] = workload
     _check_dims(campaign, prepared)
     _check_accuracy_targets(campaign, prepared)
@@ -40,6 +51,29 @@ def prepare(campaign: Campaign, before_model: Callable[[int], None] | None = Non
     for workload in {it.name: it for it in prepared.values()}.values():
         warn_of_other_weights(workload, campaign.quantization)  # A Ray task's log is not shown.
     return prepared
+
+
+def can_stand_alone(part: Campaign, prepared: Workloads) -> bool:
+    """Whether some of the models pass the checks across models. If not, a later one may help."""
+    try:
+        with muted(__name__, type(part.targets).__module__):
+            _check_dims(part, prepared)
+            _check_accuracy_targets(part, prepared)
+        if part.quantization.rules:
+            check_graphs(part, prepared, ())
+    except InputError:
+        return False
+    return True
+
+
+@contextmanager
+def muted(*modules: str) -> Iterator[None]:
+    """For warnings about some of the models, which are given once all are prepared."""
+    with ExitStack() as stack:
+        for each in map(logging.getLogger, modules):
+            stack.callback(setattr, each, "disabled", each.disabled)
+            each.disabled = True
+        yield
 
 
 def check_graphs(campaign: Campaign, prepared: Workloads, backends: Collection[str]) -> None:
@@ -53,10 +87,17 @@ def nothing_to_run(reasons: Mapping[str, Sequence[str]]) -> str:
     return f"No device can run anything in this campaign. Change [space] or [[runtimes]].{why}"
 
 
-def prepare_model(campaign: Campaign, model: ModelSpec) -> list[Workload]:
+def _runtimes_of(campaign: Campaign, model: ModelSpec) -> list[Runtime]:
     runtimes = [it for it in campaign.runtimes if runs_model(campaign, it.name, model.name)]
     if campaign.runtimes and not runtimes:
         raise InputError(f"No runtime takes the model {model.name!r}. Add it to one's `models`.")
+    return runtimes
+
+
+def prepare_model(
+    campaign: Campaign, model: ModelSpec, on_draft: Callable[[Workload], None] | None = None
+) -> list[Workload]:
+    runtimes = _runtimes_of(campaign, model)
     dims: dict[str, list[int]] = {}
     for space in [campaign.space_for(it.name) for it in runtimes] or [campaign.space]:
         for name, sizes in space.dims.items():
@@ -69,6 +110,7 @@ def prepare_model(campaign: Campaign, model: ModelSpec) -> list[Workload]:
             calibration_samples=campaign.quantization.calibration_samples,
             seed=campaign.quantization.seed,
             keep_torch_module=any(capabilities(it.backend).runs_module for it in runtimes),
+            on_draft=on_draft,
         )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,7 +28,11 @@ from trtfleet.workloads.data.images import merged
 from trtfleet.workloads.data.overlap import warn_of_overlap
 from trtfleet.workloads.model_defaults import ModelDefaults
 from trtfleet.workloads.scoring.choice import warn_of_chance
-from trtfleet.workloads.scoring.evaluation import load_reference_accuracy, reference_device
+from trtfleet.workloads.scoring.evaluation import (
+    Manifest,
+    load_reference_accuracy,
+    reference_device,
+)
 from trtfleet.workloads.scoring.identity import decoding_hash, metric_hash
 from trtfleet.workloads.scoring.reference import prepare_evaluation
 from trtfleet.workloads.splits import Subset, split_data
@@ -57,12 +61,15 @@ def prepare(
     calibration_samples: int | None = None,
     seed: int = 0,
     keep_torch_module: bool = False,
+    on_draft: Callable[[Workload], None] | None = None,
 ) -> list[Workload]:
     """One workload for each combination of the `dims` that the model has. Every step is cached.
 
     `calibration_samples` is the most to calibrate on: 512 by default, and with 0 a lone data set is
     evaluated whole. `seed` picks them. `keep_torch_module` also stores a torch model for the
-    PyTorch baseline. Raises InputError for whatever is wrong with the model or its data.
+    PyTorch baseline. Before a reference is computed, `on_draft` is given a workload that has
+    calibration data, and can be rewritten but not scored. Raises InputError for whatever is wrong
+    with the model or its data.
     """
     swept = dict(dims or {})
     model = _from_onnx(spec, swept) if spec.kind == "onnx" else _load_torch(spec, swept)
@@ -76,7 +83,7 @@ def prepare(
         model = _exported(spec, replace(model, defaults=defaults), swept, keep_torch_module)
     _warn_of_gaps(spec, model, evaluation or calibration)
     prepared = [
-        _workload(spec, model, chosen, calibration, evaluation)
+        _workload(spec, model, chosen, calibration, evaluation, on_draft)
         for chosen in dimensions.combinations(model.inputs, swept)
     ]
     if evaluation:
@@ -181,6 +188,7 @@ def _workload(
     chosen: Mapping[str, int],
     calibration: Subset | None,
     evaluation: Subset | None,
+    on_draft: Callable[[Workload], None] | None,
 ) -> Workload:
     # A fixed batch may yet be freed, so it is not held against `shapes` here.
     asked = dimensions.dimension_ranges(spec, with_batch(model.inputs, BATCH))
@@ -213,39 +221,51 @@ def _workload(
         graph, inputs = normalize(model.file, model.model_hash, inputs, samples)
     ranges = dimensions.dimension_ranges(spec, inputs)
     labels_hash = evaluation.labels_hash() if evaluation else None
+    data_hashes = [content_hash(samples), labels_hash] if checked else []
+    calibration_hash = content_hash(calibration_folder) if calibration_folder else None
+
+    def draft(manifest: Manifest) -> Workload:
+        pixels = checked and pixel_input(inputs[0], checked.dataset, spec, model.defaults, dims)
+        return Workload(
+            name=spec.name,
+            model_hash=model.model_hash,
+            data_hash=hash_json(data_hashes) if evaluation else None,
+            graph=graph,
+            inputs=inputs,
+            outputs=manifest.outputs,
+            evaluation=samples,
+            calibration=calibration_folder,
+            dims=dims,
+            shape_ranges=dimensions.shape_ranges(inputs, ranges, dims),
+            fixed_batch_size=fixed_batch_size(inputs),
+            fixed_precision=model.fixed_precision,
+            torch_module=model.torch_module,
+            features=manifest.features,
+            calibration_hash=calibration_hash,
+            mixed_data_hash=hash_json([*data_hashes, calibration_hash]) if checked else None,
+            pixel_input=pixels,
+        )
+
+    def before_reference(manifest: Manifest) -> None:
+        if on_draft and calibration_folder:
+            on_draft(draft(manifest))
+
     dataset, rows = evaluation or (None, [])
     setup = EvaluationSetup(spec, model.defaults, graph, inputs, dims, samples, dataset, rows)
-    task = prepare_evaluation(setup, labels_hash)
+    task = prepare_evaluation(setup, labels_hash, before_reference)
     manifest, accuracy = task.manifest, load_reference_accuracy(task.folder)
     if not manifest.has_reference:
         _log.warning(
             f"{spec.name} has an operator that ONNX Runtime lacks, so there is no FP32 reference: "
             "outputs are checked only for NaN. Set `reference` to an ONNX file without it."
         )
-    data_hashes = [content_hash(samples), labels_hash] if checked else []
-    calibration_hash = content_hash(calibration_folder) if calibration_folder else None
-    return Workload(
-        name=spec.name,
-        model_hash=model.model_hash,
-        data_hash=hash_json(data_hashes) if evaluation else None,
-        graph=graph,
-        inputs=inputs,
-        outputs=manifest.outputs,
+    return replace(
+        draft(manifest),
         evaluation=task.folder,
-        calibration=calibration_folder,
-        dims=dims,
-        shape_ranges=dimensions.shape_ranges(inputs, ranges, dims),
-        fixed_batch_size=fixed_batch_size(inputs),
-        fixed_precision=model.fixed_precision,
-        torch_module=model.torch_module,
         metric=manifest.metric_name,
         reference_accuracy=accuracy.value if accuracy else None,
-        features=manifest.features,
-        calibration_hash=calibration_hash,
         metric_hash=metric_hash(spec) if manifest.metric else None,
         decoding_hash=decoding_hash(spec, task),
         scale=manifest.scale,
-        mixed_data_hash=hash_json([*data_hashes, calibration_hash]) if checked else None,
-        pixel_input=checked and pixel_input(inputs[0], checked.dataset, spec, model.defaults, dims),
         reference_device=reference_device(task.folder),
     )

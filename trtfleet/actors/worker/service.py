@@ -79,6 +79,11 @@ class Service:
                 write_outputs(file, batch.size, engine.infer(batch.tensors), request.outputs)
         engine.infer(next(_batches(request, samples_folder, profile)).tensors)
 
+    def feed(self, key: int, samples_folder: str) -> None:
+        """Put the first batch in place for timing."""
+        engine, request = self._engines[key]
+        engine.infer(next(_batches(request, samples_folder, None)).tensors)
+
     def open_server(
         self, key: int, samples_folder: str, lengths: Sequence[int | None], instances: int
     ) -> int:

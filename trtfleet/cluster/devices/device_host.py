@@ -28,7 +28,7 @@ _STAGE_WAIT_S = 30
 
 
 class DeviceHost:
-    """One thread at a time drives the device; others may ask for its stage or close it."""
+    """One thread at a time drives the device; others may ask its stage, add builds or close it."""
 
     def __init__(self) -> None:
         self.device: Device | None = None
@@ -77,6 +77,9 @@ class DeviceHost:
             check_cached(Path(__file__).parents[3])  # The source that the driver sent.
             if lost:
                 raise files_lost(lost[0])
+
+    def build_ahead(self, requests: Sequence[TrialRequest]) -> None:
+        self._runner.build_ahead(requests[0], requests[1:])
 
     def offload(self, offload: Offload) -> OffloadResult:
         self._set_stage("preparing")

@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from trtfleet.cluster.artifacts import DamagedInTransit, Manifest, read_piece, write_piece
+from trtfleet.cluster.artifacts import Manifest, bring_folder, read_piece
 from trtfleet.cluster.bootstrap import DeviceActor, unwrap
 from trtfleet.cluster.builder_logs import follow_builder_log
 from trtfleet.cluster.cpu_tasks import import_paths, on_node
@@ -95,12 +95,14 @@ class Slot:
         with self._turn:
             send, measured = functools.cache(self._send), len(requests) if confirm else 1
             moved = [request.relocated(send) for request in requests[:measured]]
-            # The others are only built, which reads nothing but their graphs.
-            moved += [
-                replace(it, graph=replace(it.graph, folder=send(it.graph.folder)))
-                for it in requests[measured:]
-            ]
+            moved += [_to_build(it, send) for it in requests[measured:]]
             return [self._bring_engine(it, inbox) for it in self._call("measure", moved, confirm)]
+
+    def build_ahead(self, requests: Sequence[TrialRequest]) -> None:
+        """During `measure` of the first, have the others built beside it, if there is time."""
+        send = functools.cache(functools.partial(self._send, is_awaited=False))
+        with suppress(TrtfleetError, OSError):  # Their own trials will meet the fault, and say so.
+            self._call("build_ahead", [_to_build(it, send) for it in requests])
 
     def offload(self, offload: Offload, inbox: Path) -> OffloadResult:
         """As `measure`, and never during it. The results are brought to `inbox`."""
@@ -162,7 +164,7 @@ class Slot:
         )
         self.is_ready = True
 
-    def _send(self, folder: Path) -> Path:
+    def _send(self, folder: Path, is_awaited: bool = True) -> Path:
         """Where the actor finds `folder`. On the driver's node it is read in place."""
         if self._node.is_local:
             return folder
@@ -171,7 +173,8 @@ class Slot:
             if there := self._call("cache.pin", manifest):
                 return Path(there)
             self._call("cache.make_room", manifest)
-            self.stage = "sending"
+            if is_awaited:
+                self.stage = "sending"
             in_flight: deque[Any] = deque()
             for name, offset in manifest.pieces():
                 piece = read_piece(folder, name, offset)
@@ -193,11 +196,9 @@ class Slot:
                     shutil.move(path, here)
                 there.rmdir()
             else:
-                manifest: Manifest = self._call("manifest", there)
-                for name, offset in manifest.pieces():
-                    write_piece(here, name, offset, self._call("read", there, name, offset))
-                if Manifest.of(here) != manifest:
-                    raise DamagedInTransit(f"A folder from {self._node.host} arrived damaged.")
+                bring_folder(
+                    self._call, self._node.host, self._call("manifest", there), there, here
+                )
                 self._call("discard", there)
         except BaseException:
             shutil.rmtree(here, ignore_errors=True)
@@ -241,3 +242,8 @@ class Slot:
                 f"{host} cannot use its cache: {error}. Free some space there, or point "
                 "TRTFLEET_CACHE at a folder that can be written."
             ) from None
+
+
+def _to_build(request: TrialRequest, send: Callable[[Path], Path]) -> TrialRequest:
+    """A build reads nothing but its graph."""
+    return replace(request, graph=replace(request.graph, folder=send(request.graph.folder)))

@@ -70,6 +70,11 @@ class CampaignFolder:
         rows = measured_rows(campaign, store)
         self.earlier = Resumption(campaign, workloads, str(store), self.notes, rows, retry_failed)
 
+    def take_in(self, campaign: Campaign, workloads: Workloads) -> None:
+        """Go on with more models, from the rows that this run has stored."""
+        rows = measured_rows(campaign, self.store)
+        self.earlier = Resumption(campaign, workloads, str(self.store), self.notes, rows)
+
     def resume_on(
         self, device_info: DeviceInfo, space: DeviceSpace
     ) -> tuple[list[Row], list[Config]]:

@@ -7,7 +7,7 @@ import logging
 import sqlite3
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -108,6 +108,11 @@ def set_aside_if_damaged(file: Path) -> None:
     logger.warning("%s was damaged, and is now %s. The rows fill a new one.", file, kept.name)
 
 
+def delete_orphans(storage: RDBStorage) -> None:
+    with suppress(*_FAULTS):  # Each study meets the same fault, and tells of it.
+        study_tables.delete_orphans(storage)
+
+
 def close_storage(storage: RDBStorage) -> None:
     storage.remove_session()
     storage.engine.dispose()
@@ -145,7 +150,6 @@ class StoredStudy:
         running = {key: value for key, value in self._running.items() if key not in told}
         self._running = {}
         with self._surviving_faults():
-            study_tables.delete_orphans(self._storage)
             self._study_id = self._open(told)
             stored = {it.label: it for it in self._stored_trials(self._study_id)}
             missing = []

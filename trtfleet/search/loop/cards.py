@@ -23,14 +23,19 @@ _FAULTS = ("crashed", "timeout", "out_of_memory", LOST)
 _ANCHOR_PRECISIONS = ("fp32", "fp16", "int8")
 
 
-def choose_anchors(space: DeviceSpace, count: int) -> list[Config]:
-    """The configurations to measure first on every type, and again on every card."""
+def choose_anchors(space: DeviceSpace, count: int, may_grow: bool = False) -> list[Config]:
+    """The configurations to measure first on every type, and again on every card.
+
+    Of a space that `may_grow`, only those that no further model's would go before.
+    """
     plainest: dict[tuple[Any, ...], Family] = {}
     for family in sorted(space.families, key=_plainness):
         model, dims, runtime, recipe = family
         plainest.setdefault((model, dims, runtime, recipe.precision), family)
     subjects = list(dict.fromkeys(family[:3] for family in space.families))
     families = sorted(plainest.values(), key=lambda it: (_plainness(it), subjects.index(it[:3])))
+    if may_grow:
+        families = [it for it in families if it[2] == subjects[0][2] and not any(_plainness(it))]
     return [space.typical(family) for family in families[:count]]
 
 

@@ -65,7 +65,9 @@ class DeviceSearch:
         folder: CampaignFolder,
         studies: optuna.storages.RDBStorage,
         rewrites: Rewrites,
+        prepared_share: float = 1.0,
     ) -> None:
+        self._is_early = prepared_share < 1  # With models to come, it places and confirms nothing.
         self._campaign, self._workloads, self._rewrites = campaign, workloads, rewrites
         self.device = device = device_info.device
         self._runtimes = {runtime.name: runtime for runtime in device_info.runtimes}
@@ -77,10 +79,11 @@ class DeviceSearch:
         )
         objectives.note(row for row in rows if row["purpose"] == "search")
         self._tree = SpaceTree(space)
-        self._anchors = choose_anchors(space, campaign.search.anchors)
+        self._anchors = choose_anchors(space, campaign.search.anchors, self._is_early)
         self._proposals = Proposals(
             *(campaign, device, self._tree, objectives, self._anchors, self._candidate, to_repeat),
             graphs_of(workloads.values()),
+            prepared_share,
         )
         self._health = CardHealth(campaign.hardware)
         self._anchor_times = AnchorTimes(self._anchors, campaign.hardware, folder, device)
@@ -109,10 +112,11 @@ class DeviceSearch:
         self.spent_s = folder.notes.spent_s.get(device.device_type, 0.0)
         self._spent_before_s, self._measured_before = self.spent_s, len(measured)
         logger.info(
-            "%s (%s): %d of %d configurations planned%s%s.",
+            "%s (%s): %d of %d configurations planned%s%s%s.",
             device.device_type,
             ", ".join(f"{it.backend} {it.version}" for it in device_info.runtimes),
             *(self._proposals.planned, len(space)),
+            " while later models are prepared" if self._is_early else "",
             f", {len(measured)} measured already" if measured else "",
             f"; {self._failed} failed, which --retry-failed measures again" if self._failed else "",
         )
@@ -145,10 +149,10 @@ class DeviceSearch:
             self._start_rewrites()
             if self._proposals.learns and must_yield():
                 break
-        if not self._may_ask():
+        if not (self._is_early or self._may_ask()):
             self._plan_placements()
-        if queue.is_empty() and not (self._is_confirmed or self._may_ask()):
-            self._plan_confirmation()
+            if queue.is_empty() and not (self._is_confirmed or self._may_ask()):
+                self._plan_confirmation()
         self._start_rewrites()
         for assignment in list(queue.waiting):
             for trial in assignment:
@@ -395,6 +399,7 @@ class DeviceSearch:
                 trial.is_placed = bool(row.get("placed"))
                 trial.load_test = load_test_of(row, self._campaign.measurement.load_test_s)
                 trial.kept_engine = self._winners.engines.get(trial.config.config_id)
+                trial.first_row = row if trial.kept_engine == row["trial_id"] else None
             self._queue.add(*trials)
         if self._queue.is_empty():
             self._is_confirmed = True

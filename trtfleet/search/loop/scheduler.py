@@ -9,28 +9,32 @@ import tempfile
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import optuna
+import pandas as pd
 
 from trtfleet import cluster
 from trtfleet.cluster.scratch import temporary_folder
-from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.errors import InputError, MachineError, TrtfleetError
 from trtfleet.records.interrupts import deferred_interrupt
 from trtfleet.records.runtimes import DeviceInfo
 from trtfleet.records.trial import TrialResult
-from trtfleet.search.folder.campaign_folder import CampaignFolder
+from trtfleet.search.folder.campaign_folder import CampaignFolder, Place
+from trtfleet.search.folder.references import note_references
+from trtfleet.search.folder.studies import delete_orphans
 from trtfleet.search.loop.device_search import DeviceSearch
 from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.loop.time_use import TimeUse, log_time_use
 from trtfleet.search.loop.trials import Assignment, Trial
-from trtfleet.search.preparing import check_graphs, nothing_to_run
+from trtfleet.search.preparing import check_graphs, muted, nothing_to_run
 from trtfleet.search.progress import CardProgress, Progress, Watcher
+from trtfleet.search.sampling.objectives import StudyObjectives
 from trtfleet.search.space.configurations import Workloads, device_space
 
 if TYPE_CHECKING:
@@ -50,24 +54,36 @@ class _Returned(NamedTuple):
 
 
 class Scheduler:
-    """Joins the fleet's cards to each type's `DeviceSearch`, until all of those are done."""
+    """Joins the fleet's cards to each type's `DeviceSearch`, until all of those are done.
+
+    `run_early` may come before `run`, each time with more models. Each call makes the searches anew
+    from the rows, and keeps the cards and the rewrites. One thread at a time makes these calls.
+    """
 
     def __init__(
         self,
         campaign: Campaign,
-        workloads: Workloads,
+        place: Place,
         fleet: Fleet,
         folder: CampaignFolder,
         studies: optuna.storages.RDBStorage,
         time_use: TimeUse,
-        gpu_access: GpuAccess,
+        rewrites: Rewrites,
         watch: Watcher | None = None,
     ) -> None:
-        self._campaign, self._workloads, self._fleet = campaign, workloads, fleet
+        self._campaign, self._place, self._fleet = campaign, place, fleet
+        self._model_count = len(campaign.models)
+        self._workloads: Workloads = {}
+        self._is_early = self._is_interrupted = False
+        self._is_superseded: Callable[[], bool] = lambda: False
+        self._device_infos: dict[str, DeviceInfo] = {}  # Of each type that has a search.
+        self._resting: set[str] = set()  # Cards that wait for `run`.
         self._folder, self._studies, self._time_use, self._watch = folder, studies, time_use, watch
         self._earlier_runs = list(folder.notes.time_use)
         self._events: queue.SimpleQueue[_Returned | None] = queue.SimpleQueue()
-        self._rewrites = Rewrites(campaign.quantization, gpu_access, lambda: self._events.put(None))
+        self._graph_at = -math.inf  # When the latest rewrite ended.
+        self._rewrites, rewrites.on_ready = rewrites, self._note_graph
+        self._announced_at: dict[str, float] = {}  # By slot.
         self._searches: dict[str, DeviceSearch] = {}
         self._idle_types: dict[str, list[str]] = {}  # Those that can run nothing, and why.
         self._slots: dict[str, list[Slot]] = {}
@@ -75,34 +91,70 @@ class Scheduler:
         self._unrecorded: deque[tuple[DeviceSearch, Assignment, list[TrialResult]]] = deque()
         self._seen_cards: dict[str, set[str]] = defaultdict(set)
         self._away_since: dict[str, float] = {}
-        self._checked_backends: set[str] = {runtime.backend for runtime in campaign.runtimes}
+        self._checked_backends: set[str] = set()
         self._ticked_at = self._saved_at = time.monotonic()
         self._watched_at = -math.inf
 
-    def run(self) -> None:
+    def run(self, campaign: Campaign, workloads: Workloads) -> pd.DataFrame:
+        """Measure the whole campaign, and return all its rows."""
+        self._is_early, self._is_superseded, self._resting = False, lambda: False, set()
+        self._checked_backends = {runtime.backend for runtime in campaign.runtimes}
+        self._measure(campaign, workloads)
+        if self._time_use.trials:
+            log_time_use(self._time_use.summary(self._rewrites.spent_s()))
+        self._report_unfinished()
+        return self._folder.store.read()
+
+    def run_early(
+        self, part: Campaign, workloads: Workloads, is_superseded: Callable[[], bool]
+    ) -> None:
+        """Measure the first models on GPUs. Once it `is_superseded`, finish the running trials."""
+        self._is_early, self._is_superseded, self._checked_backends = True, is_superseded, set()
+        with muted(StudyObjectives.__module__):
+            self._measure(part, workloads)
+
+    def interrupt(self) -> None:
+        """From any thread: end `run_early` as Ctrl-C would."""
+        self._is_interrupted = True
+        self._events.put(None)
+
+    def close(self) -> None:
+        self._rewrites.close()
+
+    def _take_in(self, campaign: Campaign, workloads: Workloads) -> None:
+        if self._workloads:
+            self._folder.take_in(campaign, workloads)
+        self._campaign, self._workloads = campaign, workloads
+        note_references(self._folder.notes, workloads)
+        self._folder.begin(campaign, workloads, self._place)
+        delete_orphans(self._studies)
+        self._searches, self._idle_types, self._ticked_at = {}, {}, time.monotonic()
+
+    def _measure(self, campaign: Campaign, workloads: Workloads) -> None:
+        self._take_in(campaign, workloads)
         # A thread that is left behind at Ctrl-C would not clear up after itself.
         with temporary_folder() as self._scratch, self._folder.writes:
             try:
+                for device_info in list(self._device_infos.values()):  # Its cards may be gone.
+                    self._begin(device_info)
                 self._loop()
             except (KeyboardInterrupt, MachineError):
                 with suppress(MachineError):  # Those trials run again; the first cause is given.
                     self._record_finished()
                 raise
             finally:
-                self._rewrites.close()
                 for search in self._searches.values():
                     search.study.abandon("The campaign was stopped during this trial.")
                 with suppress(TrtfleetError):  # What ended the run may be a full disk.
                     self._save_time_spent()
-        if self._time_use.trials:
-            log_time_use(self._time_use.summary(self._rewrites.spent_s()))
-        self._report_unfinished()
 
     def _loop(self) -> None:
         events: list[_Returned] = []
         while True:
             with deferred_interrupt(), self._time_use.driver_working():
                 self._handle(events)
+                if self._is_interrupted:
+                    raise KeyboardInterrupt
                 if not self._step():
                     return
             events = self._await_results()
@@ -126,20 +178,22 @@ class Scheduler:
         for device_type, slots in self._slots.items():
             search = self._searches[device_type]
             self._dispatch(search)
-            search.plan(_cards(slots), has_peers, self._has_other_work)
+            if not self._is_superseded():
+                search.plan(_cards(slots), has_peers, self._has_other_work)
             self._dispatch(search)
+            self._announce_late_graphs(search, slots)
             while slots and search.is_done():
                 self._fleet.release(slots.pop())
-        goes_on = bool(
-            self._busy
-            or self._unrecorded
-            or any(map(self._may_go_on, self._searches))
-            or self._fleet.awaited()
-        )
+        goes_on = bool(self._busy or self._unrecorded or self._expects_more())
         if self._watch and (not goes_on or time.monotonic() - self._watched_at > _TICK_S / 2):
             self._watched_at = time.monotonic()
             self._watch(list(map(self._progress, self._searches.values())))
         return goes_on
+
+    def _expects_more(self) -> bool:
+        if self._is_early:
+            return not self._is_superseded()
+        return bool(any(map(self._may_go_on, self._searches)) or self._fleet.awaited())
 
     def _has_other_work(self) -> bool:
         return bool(self._unrecorded) or not self._events.empty()
@@ -147,6 +201,7 @@ class Scheduler:
     def _await_results(self) -> list[_Returned]:
         # A rewrite that failed at once leaves a card idle with no event to come.
         starved = any(self._slots.values()) and not (self._busy or self._rewrites.busy())
+        starved &= not self._is_early  # Then it may be idle for long, and others need the driver.
         events = []
         with suppress(queue.Empty):
             events.append(self._events.get(not self._unrecorded, 0.02 if starved else _TICK_S))
@@ -188,15 +243,19 @@ class Scheduler:
         found = defaultdict(list)
         for slot in self._fleet.slots():
             device = slot.device_info.device
+            if self._is_early and not device.is_gpu:  # Preparing would disturb its timings.
+                continue
             self._seen_cards[device.device_type].add(device.uuid)
             if device.device_type not in self._searches.keys() | self._idle_types.keys():
                 self._begin(slot.device_info)
             search = self._searches.get(device.device_type)
-            if search is None or search.is_set_aside(device.uuid):
-                self._fleet.release(slot)
-            else:
+            if search and not (search.is_set_aside(device.uuid) or device.uuid in self._resting):
                 found[device.device_type].append(slot)
                 self._away_since.pop(device.device_type, None)
+            elif not self._is_early:
+                self._fleet.release(slot)
+            elif search:  # The fault may be the first models', and a later one may work on it.
+                self._resting.add(device.uuid)
         self._slots = dict(found)
 
     def _begin(self, device_info: DeviceInfo) -> None:
@@ -207,17 +266,22 @@ class Scheduler:
             self._checked_backends |= backends
             check_graphs(campaign, workloads, backends)
         space = device_space(campaign, workloads, device_info)
-        for reason in space.left_out:
+        for reason in () if self._is_early else space.left_out:
             logger.info("%s leaves out %s.", device_type, reason)
         if space.families:
+            self._device_infos[device_type] = device_info
             self._searches[device_type] = DeviceSearch(
-                campaign, workloads, device_info, space, self._folder, self._studies, self._rewrites
+                *(campaign, workloads, device_info, space, self._folder, self._studies),
+                *(self._rewrites, len(campaign.models) / self._model_count),
             )
         else:
             self._idle_types[device_type] = space.left_out
-            logger.warning("%s can run nothing in this campaign's space.", device_type)
+            if not self._is_early:
+                logger.warning("%s can run nothing in this campaign's space.", device_type)
 
     def _dispatch(self, search: DeviceSearch) -> None:
+        if self._is_interrupted or self._is_superseded():
+            return
         slots = self._slots.get(search.device.device_type, [])
         started = []
         for slot in slots:
@@ -225,7 +289,7 @@ class Scheduler:
             if slot.id in self._busy or (not device.is_gpu and self._rewrites.busy()):
                 continue
             if assignment := search.start(device, _cards(slots)):
-                self._busy[slot.id] = assignment
+                self._busy[slot.id], self._announced_at[slot.id] = assignment, time.monotonic()
                 self._time_use.note_start()
                 started.append((slot, device, assignment))
         # Each card has its trial before any is promised more.
@@ -236,6 +300,20 @@ class Scheduler:
         for _, device, (trial, *_) in started:
             if trial.purpose == "search":
                 search.study.start(trial.trial_id, trial.config, device)
+
+    def _note_graph(self) -> None:
+        self._graph_at = time.monotonic()
+        self._events.put(None)
+
+    def _announce_late_graphs(self, search: DeviceSearch, slots: Sequence[Slot]) -> None:
+        """A card that is still building need not leave its other cores idle until it is done."""
+        for slot in (it for it in slots if it.id in self._busy and it.stage == "building"):
+            running = self._busy[slot.id][0]
+            if running.runtime.builds_on_cpu and self._announced_at[slot.id] < self._graph_at:
+                self._announced_at[slot.id] = time.monotonic()
+                if upcoming := search.announce(slot.device_info.device, _cards(slots), running):
+                    requests = [it.request(self._campaign) for it in (running, *upcoming)]
+                    threading.Thread(target=slot.build_ahead, args=[requests], daemon=True).start()
 
     def _attend(self, slot: Slot, assignment: Assignment, upcoming: list[Trial]) -> None:
         outcome: list[TrialResult] | BaseException
@@ -310,7 +388,8 @@ class Scheduler:
                 if assignment[0].purpose == "confirm":
                     what = f"the best {len(assignment)} again, at length"
             cards.append(CardProgress(slot.device_info.device.host, stage, what))
-        return search.progress(cards)
+        progress = search.progress(cards)
+        return replace(progress, seconds_left=None) if self._is_early else progress
 
 
 def _cards(slots: Sequence[Slot]) -> list[str]:

@@ -27,12 +27,13 @@ class _Offload(NamedTuple):
 
 
 class TimeUse:
-    """A stopwatch that starts with the run. Start-up ends when the first trial begins."""
+    """A stopwatch that starts with the run. The first trial ends preparing and start-up."""
 
     def __init__(self) -> None:
         self.started_at = datetime.now(timezone.utc).isoformat()
         self.trials = 0
-        self._began = self._preparing = self._prepared = self._ticked = time.monotonic()
+        self._began = self._preparing = self._ticked = time.monotonic()
+        self._prepared = math.inf
         self._first_trial: float | None = None
         self._driver_s = 0.0
         self._cards: dict[str, CardTime] = {}
@@ -86,7 +87,7 @@ class TimeUse:
     def summary(self, rewriting_s: float) -> RunTime:
         now = time.monotonic()
         first_trial = self._first_trial or now
-        preparing_s = self._prepared - self._preparing
+        preparing_s = min(self._prepared, first_trial) - self._preparing
         for device in [it.device for it in self._offloads]:
             self._card(device).prepare_s = self._offloaded_s(device.uuid, since=-math.inf)
         wall_s = now - self._began

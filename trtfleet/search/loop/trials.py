@@ -11,6 +11,7 @@ from typing import Literal
 
 from trtfleet.records.batching import LoadTest
 from trtfleet.records.campaign import Campaign
+from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import MachineError, TrialError, TrtfleetError
@@ -38,6 +39,7 @@ class Trial:
     fallback: Fallback = field(default_factory=Fallback)  # What that graph leaves in float.
     first_error: str | None = None  # Of a build that is being tried again with more in float.
     kept_engine: str | None = None  # The trial whose stored engine is to be measured.
+    first_row: Row | None = None  # The row that it is to confirm.
     existing_engine: Path | None = None  # The folder of a baseline's.
     load_test: LoadTest | None = None
     is_placed: bool = False  # The placement search made its configuration.
@@ -62,9 +64,17 @@ class Trial:
         return [*cached_folders(self.workload, graph), self.existing_engine]
 
     def request(self, campaign: Campaign, engine: Path | None = None) -> TrialRequest:
-        engine = engine or self.existing_engine
-        settings = campaign.measurement, campaign.tolerances, engine, campaign.targets
-        return TrialRequest(self.config, self.workload, self.rewritten(), *settings, self.load_test)
+        return TrialRequest(
+            self.config,
+            self.workload,
+            self.rewritten(),
+            measurement=campaign.measurement,
+            tolerances=campaign.tolerances,
+            engine=engine or self.existing_engine,
+            targets=campaign.targets,
+            load_test=self.load_test,
+            first_row=self.first_row if engine else None,  # A new build must be scored.
+        )
 
     def fetch_engine(self, store: ResultStore, scratch: Path) -> Path | None:
         """A folder below `scratch` with its kept engine, if there is a file of one."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,12 +17,16 @@ from trtfleet.records.scales import SCALE_COLUMNS
 from trtfleet.records.targets import OBJECTIVES
 from trtfleet.results.dominance import dominates
 from trtfleet.results.groups import GROUPING_COLUMNS
+from trtfleet.results.noise import relative_noise, within_noise
 from trtfleet.results.ranking import DOUBT_COLUMNS
+from trtfleet.results.schema import numbers
 from trtfleet.search.folder.resuming import config_of
 from trtfleet.search.sampling.objectives import cost, violations
 
 # A card that is slower under sustained load would otherwise have every row confirmed in turn.
 _MAX_CONFIRM_ROUNDS = 3
+# A row that is further behind is confirmed only if the leader then falls back.
+_NOISES_BEHIND = 2
 _FIRST = ("search", "placement")  # The purposes of a configuration's first measurement.
 _RANKING_COLUMNS = (
     *GROUPING_COLUMNS,
@@ -121,8 +126,18 @@ class Winners:
                 if group[0]["config_id"] not in self.engines and self._rebuilds_winners:
                     rounds.append(group[:1])
             else:
-                rounds.append([row for row in group[:count] if row["purpose"] in _FIRST])
+                leaders = self._contenders(group[:count])
+                rounds.append([row for row in leaders if row["purpose"] in _FIRST])
         return rounds
+
+    def _contenders(self, leaders: list[Row]) -> list[Row]:
+        """The first, and those that luck may have put behind it; all, if their count was given."""
+        if "confirm" in self._campaign.search.model_fields_set:
+            return leaders
+        frame, column = _frame(leaders), OBJECTIVES[self._campaign.targets.rank_by].column
+        values, noise = numbers(frame, column), relative_noise(frame, column)
+        is_close = within_noise(values, values[0], _NOISES_BEHIND * np.hypot(noise, noise[0]))
+        return list(itertools.compress(leaders, is_close | np.isnan(values - values[0])))
 
     def _picks_without_engines(self) -> list[Row]:
         """By tying with it, a placement can bring forward a row whose engine was deleted."""

@@ -32,8 +32,12 @@ class Proposals:
         planned_columns: Callable[[Config], Row],
         to_repeat: Sequence[Config] = (),
         graphs: Mapping[str, KernelGraph] | None = None,
+        prepared_share: float = 1.0,
     ) -> None:
-        """With `graphs`, the shipped recommender serves a campaign that names none."""
+        """With `graphs`, the shipped recommender serves a campaign that names none.
+
+        `prepared_share` is the share of the campaign's models that `tree` has.
+        """
         self.to_repeat = dict.fromkeys(to_repeat)  # Their rows are outdated. They go first.
         self._campaign = campaign
         self._device = device
@@ -42,6 +46,9 @@ class Proposals:
         self._anchors = anchors
         self._planned_columns = planned_columns
         search = campaign.search
+        self._is_early = prepared_share < 1
+        if self._is_early:  # A sampler's choices must wait until it has every model.
+            search = search.model_copy(update={"sampler": "grid", "recommender": None})
         self._proposer = (
             GridProposer(tree)
             if search.sampler == "grid"
@@ -50,6 +57,8 @@ class Proposals:
         self.learns = search.sampler not in ("grid", "random") or bool(search.recommender)
         self._graphs = graphs if self.learns and device.is_gpu else None
         self.planned = min(search.trial_budget() or len(tree.space), len(tree.space))
+        if self._is_early:
+            self.planned = _early_trials(campaign, len(tree.space), len(anchors), prepared_share)
         self.measured: list[tuple[Config, Row]] = []
         self._picks: list[Config] = []
         self._placements = 0
@@ -88,6 +97,8 @@ class Proposals:
 
     def tell(self, config: Config, row: Row) -> None:
         self.measured.append((config, row))
+        if self._is_early:  # Fewer models may have had room for more.
+            self.planned = max(self.planned, len(self.measured))
         self.to_repeat.pop(config, None)
         self._proposer.tell(config, row)
         self._picks = []  # The recommender knows more now.
@@ -95,7 +106,7 @@ class Proposals:
     def _recommended(self) -> Config | None:
         search, tree = self._campaign.search, self._tree
         left = min(search.recommended_trials, self.planned) - len(tree.taken)
-        if not (search.recommender or self._graphs) or left <= 0:
+        if not (self.learns and (search.recommender or self._graphs)) or left <= 0:
             return None
         if not (picks := list(filter(self.can_ask_for, self._picks))):
             from trtfleet import recommender  # Most campaigns do without its imports.
@@ -118,3 +129,12 @@ class Proposals:
             )
             picks = self._picks = [candidates[index] for index in chosen]
         return picks[0] if picks else None
+
+
+def _early_trials(campaign: Campaign, configurations: int, anchors: int, share: float) -> int:
+    """All that the prepared models have, if their share of the budget covers it; else anchors."""
+    search = campaign.search
+    allowed = share * (search.trial_budget() or math.inf)
+    if configurations <= allowed and not search.minutes:
+        return configurations
+    return 0 if search.recommender else int(min(anchors, allowed))

@@ -7,6 +7,7 @@ import io
 import logging
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -192,8 +193,15 @@ def _verify(file: Path, cases: Sequence[_Case]) -> None:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """The exporters warn of what might go wrong; the check that follows shows whether it did."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
+    make_record, exporting = logging.getLogRecordFactory(), threading.get_ident()
+
+    def hushed(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        if record.thread == exporting:  # Other threads may be logging trials.
+            record.levelno = -1  # Below every handler's level.
+        return record
+
+    logging.setLogRecordFactory(hushed)
     try:
         with (
             warnings.catch_warnings(),
@@ -203,4 +211,4 @@ def _quiet() -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(disabled)
+        logging.setLogRecordFactory(make_record)

@@ -47,6 +47,7 @@ def outputs_from_gpu(
         pads=bool(fixed),
         runs=(OutputsRun(tuple(range(manifest.count))),),
         timeout_s=offloading.timeout_s(cpu_s),
+        most_batch_size=fixed or offloading.MAX_BATCH_SIZE,
     )
 
     def on_cpu() -> _BySample:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from trtfleet.records.errors import InputError
 from trtfleet.records.files import cached_folder
 from trtfleet.records.kernels import KERNELS_FILE, KERNELS_VERSION
 from trtfleet.records.offloads import read_run
-from trtfleet.records.onnx_files import adopt, read_onnx, save
+from trtfleet.records.onnx_files import adopt, read_onnx, save_scratch
 from trtfleet.records.samples import Batch, input_path, read_batches, sample_count
 from trtfleet.records.workload import CACHE_VERSION, GRAPH_FILE, TensorSpec
 from trtfleet.workloads import pipelines, tasks
@@ -47,7 +47,9 @@ _CHOICE_VERSION = 4  # Raise it when the same data would get another metric or o
 _ANNOUNCED_BYTES = 64 << 20
 
 
-def prepare_evaluation(setup: EvaluationSetup, labels_hash: str | None) -> Task:
+def prepare_evaluation(
+    setup: EvaluationSetup, labels_hash: str | None, before_reference: Callable[[Manifest], None]
+) -> Task:
     """The task, on the cached folder that `score` reads."""
     spec = setup.spec
     postprocess = spec.postprocess or setup.defaults.postprocess
@@ -83,7 +85,7 @@ def prepare_evaluation(setup: EvaluationSetup, labels_hash: str | None) -> Task:
         _link_facts(setup, folder)
         carried = {role: _carry(name, spec.folder, folder / role) for role, name in code.items()}
         try:
-            _fill(folder, setup, functions | carried)
+            _fill(folder, setup, functions | carried, before_reference)
         except GraphError as error:
             raise InputError(
                 f"{spec.name} does not run in ONNX Runtime on these inputs: {error}. "
@@ -127,7 +129,12 @@ def _copy(sources: Mapping[Any, Path], to: Path) -> None:
         shutil.copyfile(file, to / name)
 
 
-def _fill(folder: Path, setup: EvaluationSetup, functions: Mapping[str, str | None]) -> None:
+def _fill(
+    folder: Path,
+    setup: EvaluationSetup,
+    functions: Mapping[str, str | None],
+    before_reference: Callable[[Manifest], None],
+) -> None:
     spec, inputs = setup.spec, setup.inputs
     model = read_onnx(setup.graph / GRAPH_FILE)
     fixed = fixed_batch_size(inputs)
@@ -171,12 +178,15 @@ def _fill(folder: Path, setup: EvaluationSetup, functions: Mapping[str, str | No
         save_labels(folder, labels)
     _note_cut_samples(setup, task)
     if session:
+        before_reference(manifest)
         # A quantized graph's roundings fall otherwise on each device.
         _run_reference(setup, session, task, batch_size, not arrived_precision(model))
         task.review(setup, model.graph)
         task = TASKS[manifest.task](folder, manifest)  # The review may have chosen another.
         _score_reference(setup, task, batch_size)
-    if task.matching or manifest.per_sample_outputs == manifest.repeatable_outputs or not session:
+    is_by_sample = task.matching or manifest.per_sample_outputs == manifest.repeatable_outputs
+    if is_by_sample or not session:
+        del session  # It maps the weights, and NFS would not let their folder go.
         shutil.rmtree(graph_folder)
     kind = type(task)
     _copy(tasks.source_files(kind), folder / "task")
@@ -201,7 +211,7 @@ def _reference_session(file: Path, folder: Path) -> Session | None:
     model = adopt(file, folder)
     widen(model)
     try:
-        return Session(save(model, folder))
+        return Session(save_scratch(model, folder))
     except GraphError as error:
         if error.lacks_operator:
             return None

@@ -27,7 +27,7 @@ from trtfleet.workloads.tasks import load_task
 if TYPE_CHECKING:
     from trtfleet.graphs.session import Session
 
-_QUALITY_COLUMNS = (
+QUALITY_COLUMNS = (
     *("accuracy", "accuracy_metric", "accuracy_drop", "accuracy_drop_low", "accuracy_drop_high"),
     *("evaluated_samples", "correct_samples", "output_error", "accuracy_partial"),
     *SCALE_COLUMNS,
@@ -69,7 +69,7 @@ def score(
     `first_look_rows`, they hold those samples, and the accuracy is an estimate.
     """
     check = _OutputCheck(workload, precision != "uncalibrated", first, rows)
-    columns: Any = dict.fromkeys(_QUALITY_COLUMNS)
+    columns: Any = dict.fromkeys(QUALITY_COLUMNS)
     try:
         for batch in batches:
             check.add(batch, batch_size)
