@@ -16,6 +16,7 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import onnx
 import pytest
@@ -127,8 +128,10 @@ def main():
     for name, (size, case) in CASES.items():
         if arguments.only not in name:
             continue
-        # The first run of the process pays for imports, and the quicker of two is the less noisy.
-        usual, tenfold = min(measure(case, size), measure(case, size)), measure(case, 10 * size)
+        measure(case, size)  # Pays for imports.
+        # A shared machine's speed drifts, so both sizes get as long, around the same moment.
+        runs = [measure(case, times * size) for times in (*[1] * 5, 10, *[1] * 5)]
+        tenfold, usual = runs.pop(5), round(fmean(runs), 3)
         ratio = round(tenfold / usual, 1)
         found[name] = {"size": size, "cpu_s": [usual, tenfold], "ratio": ratio}
         print(f"{name}: {usual} s at {size}, {tenfold} s, {ratio} times", flush=True)

@@ -70,9 +70,9 @@ def main():
     parser.add_argument("--precisions", nargs="+")
     for flag in ("--batch-size", "--samples", "--calibration-samples"):
         parser.add_argument(flag, type=int)
-    parser.add_argument("--confirm", type=int, default=3, help="how many winners; 0 for a dry run")
+    parser.add_argument("--confirm", type=int, help="how many leaders; 0 for a dry run")
     arguments = parser.parse_args()
-    search = {"sampler": "grid", "confirm": arguments.confirm}
+    search = sides.grid_search(arguments.confirm)
     if not (arguments.earlier / "trtfleet/__main__.py").is_file():
         parser.error(f"{arguments.earlier} is not a checkout of trtfleet")
     job = job_of(arguments)

@@ -41,7 +41,7 @@ GAP_LIMITS = {"latency_percent": 5, "p99_percent": 10, "energy_percent": 10, "ac
 
 
 def run_campaign(job):
-    return sides.run_campaign(job, {"sampler": "grid"})
+    return sides.run_campaign(job, sides.grid_search())
 
 
 def run_serial(job):

@@ -64,9 +64,9 @@ def main():
     parser.add_argument("--python", help="the interpreter that has the runtime")
     parser.add_argument("--counts", nargs=2, type=int, default=[400, 8000])
     parser.add_argument("--out", type=Path, required=True, help="a JSON file for the results")
-    parser.add_argument("--confirm", type=int, default=3, help="how many winners; 0 for a dry run")
+    parser.add_argument("--confirm", type=int, help="how many leaders; 0 for a dry run")
     arguments = parser.parse_args()
-    search = {"sampler": "grid", "confirm": arguments.confirm}
+    search = sides.grid_search(arguments.confirm)
     job = sides.new_job(arguments, GRID, arguments.python)
     photos = {it: job["model"][it] for it in ("calibration", "evaluation")}
     job["model"] = model_table("resnet50") | photos

@@ -78,6 +78,10 @@ def new_job(arguments, default_grid, python=None):
     }
 
 
+def grid_search(confirm=None):
+    return {"sampler": "grid"} | ({} if confirm is None else {"confirm": confirm})
+
+
 def setting_of(job):
     """What the runs that are compared must share."""
     photo_count = pyarrow.parquet.read_metadata(job["model"]["evaluation"]).num_rows
