@@ -7,7 +7,7 @@ from recorded_grid import SHARE_OF_HYPERVOLUME
 from sides import key_of
 from tune_searcher import new_searcher, point_of
 
-from trtfleet.records.campaign import SearchSettings
+from trtfleet.records.campaign_tables import SearchSettings
 from trtfleet.records.devices import Device
 from trtfleet.records.targets import OBJECTIVES
 

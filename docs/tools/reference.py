@@ -19,7 +19,8 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from trtfleet.cli.main import COMMANDS, build_parser
-from trtfleet.records.campaign import Campaign, Runtime
+from trtfleet.records.campaign import Campaign
+from trtfleet.records.campaign_tables import Runtime
 from trtfleet.records.columns import COLUMN_GROUPS
 from trtfleet.records.config import PRECISIONS, RECIPE_DIMENSIONS
 from trtfleet.records.space import Space
@@ -251,7 +252,7 @@ def _definition(value: Any, name: str, path: str) -> Iterator[str]:
     if has_arguments or issubclass(value, tuple) or _has_own_init(value):
         yield f"```python\n{_signature(name, value)}\n```"
     yield _docstring(value, path)
-    members = vars(value).items() if inspect.isclass(value) else ()
+    members = _members(value).items() if inspect.isclass(value) else ()
     listed = [
         f"- `{key}{_parameter_names(it)}`: {' '.join(it.__doc__.split())}"
         for key, it in members
@@ -259,6 +260,12 @@ def _definition(value: Any, name: str, path: str) -> Iterator[str]:
     ]
     if listed:
         yield "\n".join(listed)
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """With those that it inherits from trtfleet's classes."""
+    ours = [it for it in reversed(kind.__mro__) if it.__module__.startswith("trtfleet.")]
+    return {name: member for it in ours for name, member in vars(it).items()}
 
 
 def _has_own_init(kind: type) -> bool:

@@ -46,7 +46,8 @@ def calls(path, value):
     found = {path: parameters(value) if inspect.isroutine(value) or inspect.isclass(value) else ""}
     if path.endswith(":Slot"):  # Only a `Fleet` has what it takes to make one.
         found[path] = ""
-    for name, member in vars(value).items() if inspect.isclass(value) else ():
+    ours = [it for it in getattr(value, "__mro__", ()) if it.__module__.startswith("trtfleet.")]
+    for name, member in (item for it in reversed(ours) for item in vars(it).items()):
         if not name.startswith("_") and not dataclasses.is_dataclass(member):
             found[f"{path}.{name}"] = parameters(member) if inspect.isfunction(member) else ""
     return found

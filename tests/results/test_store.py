@@ -15,8 +15,7 @@ from trtfleet.cli.main import main
 from trtfleet.records.columns import COLUMNS
 from trtfleet.records.errors import InputError, TrtfleetError
 from trtfleet.records.layers import Layer
-from trtfleet.results import ResultStore, load_results
-from trtfleet.results import store as store_module
+from trtfleet.results import ResultStore, load_results, row_store
 
 
 @pytest.fixture(params=["folder", "s3"])
@@ -51,7 +50,7 @@ def test_a_mistyped_column_is_refused_and_nothing_is_stored(tmp_path):
 
 
 def test_segments_fill_up_in_order(location, monkeypatch):
-    monkeypatch.setattr(store_module, "SEGMENT_ROWS", 4)
+    monkeypatch.setattr(row_store, "SEGMENT_ROWS", 4)
     rows = [make_row() for _ in range(11)]
     store = make_store(location, rows[:3])
     store.extend(rows[3:10])

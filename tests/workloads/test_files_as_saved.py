@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from tests.workloads.making import prepare, write_colour_model, write_picture
 from trtfleet.records.campaign import load_campaign
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.settings import read_toml
 from trtfleet.records.text_files import decode_text, read_text
 from trtfleet.workloads.data.boxes import read_yolo_file

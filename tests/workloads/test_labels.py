@@ -19,8 +19,9 @@ from tests.workloads.making import (
     write_model,
     write_picture,
 )
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec, ModelSpec
+from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.settings import validate
 from trtfleet.records.workload import BATCH, TensorSpec
 from trtfleet.workloads.data.decoding import content_hash, decode

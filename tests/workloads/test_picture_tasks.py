@@ -10,8 +10,9 @@ from torchmetrics.functional.image import structural_similarity_index_measure
 
 from testbed import task_data
 from tests.workloads.making import INT64, node, prepare, scored, write_model
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec, data_paths
+from trtfleet.records.model_spec import data_paths
 from trtfleet.workloads.data.layouts import open_dataset
 
 MASKS, TARGETS = ({"path": "pictures", "labels": name} for name in ("masks", "targets"))

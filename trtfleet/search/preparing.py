@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from trtfleet import quantize, workloads
 from trtfleet.quantize.checks import warn_of_other_weights
 from trtfleet.records.activities import activity
-from trtfleet.records.campaign import Campaign, Runtime
+from trtfleet.records.campaign import Campaign
+from trtfleet.records.campaign_tables import Runtime
 from trtfleet.records.capabilities import capabilities
 from trtfleet.records.errors import InputError, did_you_mean
 from trtfleet.records.model_spec import ModelSpec

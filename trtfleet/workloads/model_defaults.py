@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from trtfleet.records.model_spec import ImageSettings
+from trtfleet.records.data_spec import ImageSettings
 
 if TYPE_CHECKING:
     from trtfleet.workloads.pipeline.pictures import Fit

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from trtfleet.records import errors
+from trtfleet.records.data_spec import ImageSettings
 from trtfleet.records.files import hash_file, hash_json
-from trtfleet.records.model_spec import ImageSettings
 from trtfleet.records.workload import PIPELINE_FOLDER
 from trtfleet.workloads import pipeline, tasks
 from trtfleet.workloads.data.encoding import Encoder, encoder_for

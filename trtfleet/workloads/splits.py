@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.files import hash_file
-from trtfleet.records.model_spec import DataSpec, ModelSource, ModelSpec
+from trtfleet.records.model_spec import ModelSource, ModelSpec
 from trtfleet.records.workload import TensorSpec
 from trtfleet.workloads.data.dataset import Dataset
 from trtfleet.workloads.data.layouts import file_errors, open_dataset

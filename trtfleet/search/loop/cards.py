@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 from typing import Any
 
-from trtfleet.records.campaign import HardwareSettings
+from trtfleet.records.campaign_tables import HardwareSettings
 from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
 from trtfleet.records.devices import Device

@@ -17,7 +17,7 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial, TrialState
 
-from trtfleet.records.campaign import SearchSettings
+from trtfleet.records.campaign_tables import SearchSettings
 from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
 from trtfleet.records.targets import OBJECTIVES

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.workloads.data.dataset import Dataset, listed
 from trtfleet.workloads.data.text_tables import TextTable, texts_dataset
 from trtfleet.workloads.data.texts import cleaned

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError, TrtfleetError
 from trtfleet.records.files import cache_root
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.user_code import describe_fault, load_object
 from trtfleet.records.workload import TensorSpec
 from trtfleet.workloads.data.dataset import MAX_SAMPLES, Dataset, parse_labels

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.data_yaml import read_data_yaml, yolo_label_folder
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.samples import Array
 from trtfleet.workloads.data.arrays import open_npy
 from trtfleet.workloads.data.boxes import read_coco, read_yolo

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trtfleet.records.model_spec import ImageSettings
+from trtfleet.records.data_spec import ImageSettings
 from trtfleet.workloads.pipeline.pictures import scaled_resize
 
 

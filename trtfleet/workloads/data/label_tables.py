@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.samples import Array
 from trtfleet.records.tables import Table, TableRow, column_key, read_table
 from trtfleet.workloads.data.columns import find_column, known_columns, label_column, named_columns

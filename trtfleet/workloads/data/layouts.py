@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.data_yaml import is_data_yaml
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.workload import TensorSpec
 from trtfleet.workloads.data import arrays, cifar, factory, folders, parquet, texts
 from trtfleet.workloads.data.dataset import Dataset, walk

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.workloads.data import columns
 from trtfleet.workloads.data.dataset import Dataset, parse_labels
 from trtfleet.workloads.pipeline.pictures import Picture

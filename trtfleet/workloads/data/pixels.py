@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from trtfleet.graphs.interface import image_axes, sample_shape
+from trtfleet.records.data_spec import ImageSettings
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import ImageSettings
 from trtfleet.records.samples import Array
 from trtfleet.records.workload import TensorSpec
 from trtfleet.workloads.data.dataset import Dataset

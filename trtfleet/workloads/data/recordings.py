@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.text_files import read_text
 from trtfleet.workloads.data import parquet
 from trtfleet.workloads.data.dataset import Dataset, listed, walk

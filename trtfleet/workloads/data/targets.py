@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.samples import Array
 from trtfleet.workloads.data.dataset import Dataset
 from trtfleet.workloads.data.folders import pictures_in, pictures_of

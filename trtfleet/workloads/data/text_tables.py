@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.samples import Array
 from trtfleet.records.tables import read_table
 from trtfleet.workloads.data import columns, parquet

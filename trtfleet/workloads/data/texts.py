@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import hash_file
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.tables import column_key, read_table
 from trtfleet.workloads.data import columns
 from trtfleet.workloads.data.dataset import Dataset, parse_labels

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from trtfleet.records.data_spec import ImageSettings
 from trtfleet.records.errors import InputError, did_you_mean
-from trtfleet.records.model_spec import ImageSettings, ModelSource
+from trtfleet.records.model_spec import ModelSource
 from trtfleet.workloads.data.classes import imagenet_names
 from trtfleet.workloads.model_defaults import CIFAR10_CLASSES, ModelDefaults
 from trtfleet.workloads.models.extras import import_extra

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import hash_file
-from trtfleet.records.model_spec import DataSpec, ModelSource, ShapeRange
+from trtfleet.records.model_spec import ModelSource, ShapeRange
 from trtfleet.records.user_code import describe_fault, load_object, module_files
 from trtfleet.records.workload import BATCH, IMAGE_SIZE, SEQUENCE, TensorSpec
 from trtfleet.workloads.data.images import merged

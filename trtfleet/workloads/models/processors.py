@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from trtfleet.records.model_spec import ImageSettings
+from trtfleet.records.data_spec import ImageSettings
 from trtfleet.workloads.data.texts import load_tokenizer
 from trtfleet.workloads.model_defaults import ModelDefaults
 from trtfleet.workloads.models.extras import import_extra

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError
 from trtfleet.records.metrics import LABEL_FREE_ENDINGS
-from trtfleet.records.model_spec import DataSpec, ModelSpec
+from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.samples import Array
 from trtfleet.records.scales import Scale
 from trtfleet.records.workload import TensorSpec

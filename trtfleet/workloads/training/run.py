@@ -13,9 +13,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from trtfleet.records.data_spec import DataSpec
 from trtfleet.records.errors import InputError, TrtfleetError
 from trtfleet.records.files import hash_json, write_atomically
-from trtfleet.records.model_spec import DataSpec
 from trtfleet.records.samples import Array, input_path
 from trtfleet.records.settings import read_toml, validate
 from trtfleet.records.user_code import describe_fault, load_object

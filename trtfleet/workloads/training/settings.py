@@ -6,7 +6,8 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from trtfleet.records.model_spec import Data, ModelSource
+from trtfleet.records.data_spec import Data
+from trtfleet.records.model_spec import ModelSource
 from trtfleet.records.settings import LocalPath, Settings
 
 
