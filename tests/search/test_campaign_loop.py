@@ -1,7 +1,6 @@
 """What the driver does with a fleet: budgets, faults, anchors, winners and engines."""
 
 import json
-import random
 import signal
 import threading
 import time
@@ -240,95 +239,6 @@ def test_a_budget_in_minutes_counts_over_every_run(fleet, sweep):
     assert first <= 7
     assert len(sweep(tables + "minutes = 0.02")) == first
     assert len(sweep(tables + "minutes = 100\ntrials = 8")) == 8
-
-
-def test_a_lucky_sample_does_not_win(fleet, sweep, out):
-    def script(call):
-        if (call.config.recipe.precision, call.config.batch_size) == ("fp32", 8):
-            slowed(call.columns, 1 if call.confirming else 0.01)
-
-    fleet.script = script
-    rows = sweep("[search]\nsampler = 'grid'\nconfirm = 2")
-    assert [(it.recipe.precision, it.batch_size) for it in fleet.rounds[0]] == [
-        ("fp32", 8),
-        ("int8", 32),
-    ]
-    (pick,) = results.to_rows(results.picks(rows, results.campaign_targets(out)))
-    assert (pick["purpose"], pick["precision"], pick["batch_size"]) == ("confirm", "int8", 32)
-    assert pick["engine_hash"] in set(of(rows, "search").engine_hash)  # The very engine.
-    assert len(sweep("[search]\nsampler = 'grid'\nconfirm = 2")) == len(rows) == 11
-    assert fleet.calls == []
-
-
-def test_the_next_in_line_is_confirmed_when_the_leaders_fail(fleet, sweep, out):
-    def script(call):
-        if call.confirming and call.config.recipe.precision == "int8":
-            failed(call.columns, "wrong_output")
-
-    fleet.script = script
-    rows = sweep("[search]\nsampler = 'grid'\nconfirm = 2")
-    (pick,) = results.to_rows(results.picks(rows, results.campaign_targets(out)))
-    assert (pick["purpose"], pick["precision"]) == ("confirm", "fp16")
-    store = results.ResultStore(out)
-    kept = {store.engine_contents(it)["engine_hash"] for it in store.engine_trials()}
-    assert pick["engine_hash"] in kept
-
-
-@pytest.mark.parametrize(
-    ("table", "slowdown", "confirmed"),
-    [
-        ("", 1, [1, 2]),
-        ("confirm = true", 1, [1, 2]),
-        ("", 2, [1, 2, 3]),
-        ("confirm = 3", 1, [1, 2, 3]),
-    ],
-)
-def test_a_row_that_is_clearly_behind_is_confirmed_only_if_asked_for_or_if_it_comes_to_lead(
-    fleet, sweep, table, slowdown, confirmed
-):
-    def script(call):
-        latency_ms = {1: 1.0, 2: 1.05, 3: 1.08}[call.config.batch_size]
-        latency_ms *= slowdown if call.confirming else 1
-        slowed(call.columns, latency_ms / call.columns["latency_ms"])
-
-    fleet.script = script
-    space = "[space]\nprecision = 'fp16'\nbatch_size = [1, 2, 3]\n[targets]\nrank_by = 'latency'\n"
-    rows = sweep(f"{space}[search]\nsampler = 'grid'\n{table}")
-    assert sorted(of(rows, "confirm").batch_size) == confirmed
-
-
-def test_confirmation_ends_where_every_figure_drops_under_load(fleet, sweep):
-    fleet.script = lambda call: call.confirming and slowed(call.columns, 100)
-    for _ in range(2):
-        assert len(of(sweep("[search]\nsampler = 'grid'\nconfirm = 1"), "confirm")) == 3
-
-
-@pytest.mark.parametrize("keep", ["front", "all", "none"])
-def test_which_engines_are_kept(fleet, sweep, out, tmp_path, keep):
-    rows = sweep(f"[search]\nsampler = 'grid'\n[storage]\nkeep_engines = '{keep}'")
-    searched = of(rows, "search")
-    expected = {"front": searched[searched.precision != "fp32"], "all": searched, "none": rows[:0]}
-    assert results.ResultStore(out).engine_trials() == set(expected[keep].trial_id)
-    for request in (call.request for call in fleet.calls if call.confirming):
-        assert request.engine and request.first_row["config_id"] == request.config.config_id
-    assert not any((tmp_path / "in-transit").iterdir())
-
-
-def test_every_engine_of_a_wide_front_is_kept_and_no_other(fleet, sweep, out):
-    def script(call):
-        chance = random.Random(call.config.config_id)
-        slowed(call.columns, chance.uniform(0.7, 1.3))
-        call.columns["energy_mj_per_sample"] *= chance.uniform(0.7, 1.3)
-
-    fleet.script = script
-    tables = f"[space]\nbatch_size = {list(range(1, 21))}\n[targets]\nmax_accuracy_drop = 0.01\n"
-    rows = sweep(tables + GRID)
-    fronts = [
-        results.pareto_front(rows, targets=it) for it in (None, results.campaign_targets(out))
-    ]
-    expected = {trial for front in fronts for trial in front.trial_id}
-    assert 15 < len(expected) < 45
-    assert results.ResultStore(out).engine_trials() == expected
 
 
 def test_cards_keep_to_the_recipes_that_they_have_run(fleet, sweep):

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from trtfleet.records import purposes
 from trtfleet.records.columns import Cells
 from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import InputError, did_you_mean
@@ -59,7 +60,7 @@ def codes(frame: pd.DataFrame, columns: Iterable[str]) -> NDArray[np.intp]:
 
 def is_current(frame: pd.DataFrame) -> NDArray[np.bool_]:
     """Where `current_rows` keeps a row."""
-    keep = ~is_one_of(frame, "purpose", "anchor", "screen", "baseline")
+    keep = ~is_one_of(frame, "purpose", *purposes.NEVER_RANKED)
     if "outdated" in frame:
         keep &= frame["outdated"].isna().to_numpy()
     is_confirm = keep & is_one_of(frame, "purpose", "confirm")

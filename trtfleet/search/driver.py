@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,10 +87,8 @@ def run(
             studies = stack.enter_context(folders.open_studies(campaign, place))
             stack.enter_context(head_start.connected())
             stack.enter_context(fleet)
-            scheduler = Scheduler(
-                campaign, place, fleet, folder, studies, time_use, rewrites, watch
-            )
-            return stack.enter_context(closing(scheduler))
+            stack.callback(rewrites.close)  # Before Ray is left.
+            return Scheduler(campaign, place, fleet, folder, studies, time_use, rewrites, watch)
 
         early = EarlyTrials(campaign, store, head_start, open_scheduler)
         time_use.note_preparing()

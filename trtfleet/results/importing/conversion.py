@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from trtfleet.records import purposes
 from trtfleet.records.columns import COLUMNS, SCHEMA_VERSION, STATUSES, Cells
 from trtfleet.records.config import PRECISIONS, Config, Recipe
 from trtfleet.records.devices import device_type_of
@@ -200,8 +201,7 @@ def check_stored_row(place: str, row: Cells) -> None:
             f"{place}: format version {row['schema_version']} is from a newer trtfleet; this one "
             f"reads up to version {SCHEMA_VERSION}. Upgrade trtfleet."
         )
-    purposes = ("search", "placement", "anchor", "screen", "confirm", "baseline")
-    for column, allowed in (("status", STATUSES), ("purpose", purposes)):
+    for column, allowed in (("status", STATUSES), ("purpose", purposes.STORED)):
         if row[column] not in allowed:
             raise InputError(
                 f"{place}: the {column} {row[column]!r} is none of {', '.join(allowed)}. Correct "

@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Cells, Row
 from trtfleet.records.config import Config
@@ -121,7 +122,7 @@ class Resumption:
             history = self._histories[row["device_type"]].setdefault(config, [])
             # After a change is undone, the one that is followed need not be the latest.
             alike = [it for it in history if it[0]["calibration_hash"] == row["calibration_hash"]]
-            if row["purpose"] in ("search", "placement", "screen", "baseline") or not alike:
+            if row["purpose"] in purposes.FIRST_MEASUREMENT or not alike:
                 history.append([row])
             else:
                 alike[-1].append(row)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from trtfleet.records import purposes
 from trtfleet.records.config import Config
 from trtfleet.records.devices import Device
 from trtfleet.search.loop.trials import Assignment, Trial
@@ -60,7 +61,7 @@ class Card:
         return (
             first.card in (None, self.device.uuid)
             and self.needs_probe == (first.purpose == "probe")
-            and (self.may_confirm or first.purpose not in ("placement", "confirm", "baseline"))
+            and (self.may_confirm or first.purpose not in purposes.NOT_FOR_A_SLOW_CARD)
             and all(trial.has_graph() for trial in assignment)
         )
 
@@ -84,12 +85,12 @@ def choose(card: Card, waiting: Sequence[Assignment]) -> Assignment | None:
 def build_with(card: Card, started: Trial, waiting: Sequence[Assignment]) -> list[Trial]:
     """The waiting trials that share the engine of `started`, or that the card can build ahead."""
     # After a loss it goes alone, or another trial's build could cost it its row.
-    if started.purpose in ("confirm", "probe", "baseline") or started.losses:
+    if started.purpose not in purposes.BUILT_TOGETHER or started.losses:
         return []
     expected = [
         trial
         for trial, *_ in waiting
-        if trial.purpose in ("search", "placement", "screen", "anchor")
+        if trial.purpose in purposes.BUILT_TOGETHER
         and trial.config.runtime == started.config.runtime
         and trial.has_graph()
         and not trial.losses

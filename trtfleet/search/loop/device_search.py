@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import optuna
 
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
@@ -15,6 +16,7 @@ from trtfleet.records.devices import Device
 from trtfleet.records.errors import MachineError
 from trtfleet.records.faults import machine_faults
 from trtfleet.records.kernels import graphs_of
+from trtfleet.records.purposes import Purpose
 from trtfleet.records.runtimes import DeviceInfo
 from trtfleet.records.trial import TrialResult, planned_columns
 from trtfleet.search.folder.campaign_folder import CampaignFolder
@@ -30,7 +32,7 @@ from trtfleet.search.loop.placement_phase import PlacementPhase
 from trtfleet.search.loop.recorder import Recorder
 from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.loop.trial_queue import TrialQueue
-from trtfleet.search.loop.trials import Assignment, Purpose, Trial
+from trtfleet.search.loop.trials import Assignment, Trial
 from trtfleet.search.loop.winners import Winners
 from trtfleet.search.progress import CardProgress, Progress, describe_outcome
 from trtfleet.search.sampling.objectives import StudyObjectives
@@ -43,7 +45,6 @@ logger = logging.getLogger(__name__)
 
 # A configuration that takes down this many actors gets a row that says so.
 _MAX_LOSSES = 5
-_BUDGETED = ("search", "placement", "screen")  # These purposes use up `minutes`.
 # Trials that wait, beyond one for each card. Each is chosen without the rows that arrive meanwhile.
 _AHEAD_OF_A_LEARNER, _AHEAD_OF_A_SURVEY, _AHEAD_IN_ANY_ORDER = 1, 7, 63
 # Enough to hide a build. In replays on recorded tables this cost TPE 6% more trials, and six 20%.
@@ -97,7 +98,7 @@ class DeviceSearch:
         has_outdated_rows = any(row["outdated"] for row in folder.earlier.rows)
         self._winners = Winners(campaign, rows, folder.store.engine_trials(), has_outdated_rows)
         name, measured = folder.study_name(device.device_type), self._proposals.measured
-        firsts = [(config_of(it), it) for it in rows if it["purpose"] in ("search", "placement")]
+        firsts = [(config_of(it), it) for it in rows if it["purpose"] in purposes.CANDIDATE]
         stored = StoredStudy(studies, name, device, self._tree, objectives, firsts)
         self.study = QueuedStudy(stored, objectives, folder.writes)
         self.study.note_standing(rows, self._winners.picks)
@@ -122,7 +123,7 @@ class DeviceSearch:
         )
 
     def is_searching(self) -> bool:
-        pending = any(trial.purpose in _BUDGETED for trial in self._queue.trials())
+        pending = any(trial.purpose in purposes.EXPLORING for trial in self._queue.trials())
         return pending or self._may_ask()
 
     def is_done(self) -> bool:
@@ -182,7 +183,7 @@ class DeviceSearch:
     def builds_again(self, assignment: Assignment, outcomes: Sequence[TrialResult]) -> bool:
         """Queue a trial again, if its build may succeed with some layers left in float."""
         trial, row = assignment[0], outcomes[0].columns
-        if row["status"] == "ok" or trial.purpose in ("anchor", "confirm", "probe", "baseline"):
+        if row["status"] == "ok" or trial.purpose not in purposes.EXPLORING:
             return False
         with machine_faults(*trial.folders(), trust_ours=True):
             again = self._fallbacks.tries_again(
@@ -303,7 +304,7 @@ class DeviceSearch:
         self._placements.note(config, row)
         if row["purpose"] == "placement" and config not in self._tree.space:
             self._proposals.note_placement()
-        elif row["purpose"] in ("search", "placement"):  # A wider space may have taken it in.
+        elif row["purpose"] in purposes.CANDIDATE:  # A wider space may have taken it in.
             self._proposals.tell(config, row)
             if row["status"] == "ok":
                 self._health.note_success(config)
@@ -319,7 +320,7 @@ class DeviceSearch:
         return self._proposals.any_left() and bool(has_time or self._proposals.next_repeat())
 
     def _is_wanted(self, trial: Trial, cards: Collection[str]) -> bool:
-        if trial.purpose not in _BUDGETED:
+        if trial.purpose not in purposes.EXPLORING:
             return trial.card is None or trial.card in cards
         # What has lost its row is measured again, also when the time is spent.
         repeats = self._proposals.to_repeat

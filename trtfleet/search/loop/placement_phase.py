@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trtfleet.quantize.layers import WITH_ACTIVATIONS
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.config import Config
@@ -48,7 +49,7 @@ class PlacementPhase:
         self._said: set[str] = set()
 
     def note(self, config: Config, row: Row) -> None:
-        if self._allowed_s and row["purpose"] in ("search", "placement"):
+        if self._allowed_s and row["purpose"] in purposes.CANDIDATE:
             self._rows[subject_of(config)][config] = row
             self._next.pop(config.model, None)
             if row["purpose"] == "placement":

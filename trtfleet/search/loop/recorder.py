@@ -10,6 +10,7 @@ from functools import partial
 from typing import cast
 
 from trtfleet.quantize.layers import QUANTIZED
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.faults import check_cached, machine_faults
@@ -56,12 +57,12 @@ class Recorder:
         rows, file_writes = [], []
         with machine_faults(*(it for trial in trials for it in trial.folders()), trust_ours=True):
             for trial, outcome in zip(trials, outcomes, strict=True):
-                if trial.purpose != "probe":
+                if trial.purpose in purposes.STORED:
                     rows.append(self._row(trial, outcome))
                     self._winners.add(rows[-1])
                     file_writes += self._file_writes(trial, outcome, rows[-1])
         self._folder.writes.add(partial(self._write, file_writes, outcomes, rows))
-        if trials[0].purpose in ("search", "placement"):
+        if trials[0].purpose in purposes.CANDIDATE:
             self._study.finish(trials[0].config, rows[0])
         self._study.note_standing(rows, self._winners.picks)
         if rows and trials[0].purpose != "confirm":  # Until then, a runner-up may be next.
@@ -120,7 +121,7 @@ class Recorder:
         if trial.first_error and row["status"] in ("build_failed", "unsupported"):
             row["error"] = f"{trial.first_error}\nLeaving layers in float did not help."
             row["float_fallback"] = None
-        if outcome.log and row["status"] != "ok":
+        if _log_to_keep(outcome):
             row["error"] = f"{row['error']}{LOG_NOTE.format(log_file(trial.trial_id))}"
         # The store would do so itself, but the log and the study show the error too.
         return {**row, "error": without_secrets(error)} if (error := row.get("error")) else row
@@ -128,15 +129,15 @@ class Recorder:
     def _file_writes(self, trial: Trial, outcome: TrialResult, row: Row) -> list[_Write]:
         store = self._folder.store
         writes: list[_Write] = []
-        if outcome.log and row["status"] != "ok":
-            writes.append(partial(store.write_log, trial.trial_id, outcome.log))
+        if log := _log_to_keep(outcome):
+            writes.append(partial(store.write_log, trial.trial_id, log))
         if not trial.has_graph() or trial.purpose == "anchor":
             return writes
         graph = trial.rewritten()
         if outcome.layers or graph.sensitivity:
             layers = outcome.layers, graph.sensitivity, quantized_nodes(graph)
             writes.append(store.stage_layers(trial.trial_id, *layers))
-        is_new = trial.purpose not in ("screen", "baseline") and not trial.kept_engine
+        is_new = trial.purpose not in purposes.NEVER_RANKED and not trial.kept_engine
         # A rebuilt contender's rank is open until all of its round is in.
         wanted = self._winners.wants_engine(row["config_id"]) or (
             trial.purpose == "confirm" and self._campaign.storage.keep_engines != "none"
@@ -159,3 +160,7 @@ class Recorder:
             if not self._winners.wants_engine(config_id, final):
                 self._folder.writes.add(partial(self._folder.store.delete_engine, trial_id))
                 del self._winners.engines[config_id]
+
+
+def _log_to_keep(outcome: TrialResult) -> str | None:
+    return None if outcome.columns["status"] == "ok" else outcome.log

@@ -20,6 +20,7 @@ import pandas as pd
 
 from trtfleet import cluster
 from trtfleet.cluster.scratch import temporary_folder
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.errors import InputError, MachineError, TrtfleetError
 from trtfleet.records.interrupts import deferred_interrupt
@@ -117,9 +118,6 @@ class Scheduler:
         """From any thread: end `run_early` as Ctrl-C would."""
         self._is_interrupted = True
         self._events.put(None)
-
-    def close(self) -> None:
-        self._rewrites.close()
 
     def _take_in(self, campaign: Campaign, workloads: Workloads) -> None:
         if self._workloads:
@@ -319,7 +317,7 @@ class Scheduler:
         outcome: list[TrialResult] | BaseException
         campaign, store, began = self._campaign, self._folder.store, time.monotonic()
         try:
-            if assignment[0].purpose in ("confirm", "baseline"):
+            if assignment[0].purpose in purposes.TIMED_AT_LENGTH:
                 self._scratch.mkdir(exist_ok=True)  # Cleaners remove what lies unused.
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
                     requests = [

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from trtfleet.records.batching import LoadTest
 from trtfleet.records.campaign import Campaign
@@ -16,14 +15,12 @@ from trtfleet.records.config import Config
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import MachineError, TrialError, TrtfleetError
 from trtfleet.records.faults import cached_folders
+from trtfleet.records.purposes import Purpose
 from trtfleet.records.runtimes import RuntimeInfo
 from trtfleet.records.trial import ENGINE_FILE, TrialRequest, TrialResult, planned_columns
 from trtfleet.records.workload import RewrittenGraph, Workload
 from trtfleet.results import ResultStore
 from trtfleet.search.loop.fallbacks import Fallback
-
-# A probe only tests a card, and leaves no row.
-Purpose = Literal["search", "placement", "anchor", "screen", "confirm", "probe", "baseline"]
 
 
 @dataclass(eq=False)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from trtfleet import results
+from trtfleet.records import purposes
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.columns import Row
 from trtfleet.records.scales import SCALE_COLUMNS
@@ -27,7 +28,7 @@ from trtfleet.search.sampling.objectives import cost, violations
 _MAX_CONFIRM_ROUNDS = 3
 # A row that is further behind is confirmed only if the leader then falls back.
 _NOISES_BEHIND = 2
-_FIRST = ("search", "placement")  # The purposes of a configuration's first measurement.
+
 _RANKING_COLUMNS = (
     *GROUPING_COLUMNS,
     *("trial_id", "status", "calibrated", "timer", "latency_low_ms", "latency_high_ms"),
@@ -110,7 +111,7 @@ class Winners:
         if not count:
             return [[row] for row in self._picks_without_engines()]
         by_trial = {row["trial_id"]: row for row in self._rows}
-        searched = (at for at, row in enumerate(self._rows) if row["purpose"] in _FIRST)
+        searched = (at for at, row in enumerate(self._rows) if row["purpose"] in purposes.CANDIDATE)
         since = self._rows[max(searched, default=0) :]
         spent = Counter(row["model"] for row in since if row["purpose"] == "confirm")
         ranked = results.rank(_frame(self._rows), self._campaign.targets)
@@ -127,7 +128,7 @@ class Winners:
                     rounds.append(group[:1])
             else:
                 leaders = self._contenders(group[:count])
-                rounds.append([row for row in leaders if row["purpose"] in _FIRST])
+                rounds.append([row for row in leaders if row["purpose"] in purposes.CANDIDATE])
         return rounds
 
     def _contenders(self, leaders: list[Row]) -> list[Row]:
@@ -146,7 +147,9 @@ class Winners:
             return []
         picks = (rows[place] for place in results.picks(_frame(rows), campaign.targets).index)
         return [
-            it for it in picks if it["purpose"] in _FIRST and it["config_id"] not in self.engines
+            it
+            for it in picks
+            if it["purpose"] in purposes.CANDIDATE and it["config_id"] not in self.engines
         ]
 
     def _consider(self, row: Row) -> None:
