@@ -25,6 +25,7 @@ from trtfleet.records.files import cache_root, hash_folder
 from trtfleet.records.quantization import QuantizationSettings
 from trtfleet.search.loop import rewrites as module
 from trtfleet.search.loop.fallbacks import Fallback
+from trtfleet.search.loop.remote_rewrites import Rewrite
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -95,7 +96,7 @@ def stuck_on_node(rewrites, workload, node):
     (there := node.cache / "artifacts" / Manifest.of(workload.graph).key).mkdir(0o777, True, True)
     with ExitStack() as stack:
         stack.callback(os.close, lock_folder(there, fcntl.LOCK_EX))
-        spare = rewrites._spare_nodes
+        spare = rewrites._remote.nodes
         with mock.patch.object(spare, "claim", return_value=claimed(spare)), busy_driver():
             graph = start(rewrites, workload, calibrator="max")
             wait_until(spare._sending[node.id].locked, "the sending")
@@ -128,7 +129,7 @@ def test_nothing_that_a_node_would_measure_is_used(node, rewrites, workload, lac
     with GpuAccess(None, b"", may_use_gpu).granted(lambda: False):
         first = quantize.rewrite(workload, int8(), STRONG, SETTINGS)
     given = [it for it in measurements_used(0) if lacking not in str(it.relative_to(cache_root()))]
-    spare, arguments = rewrites._spare_nodes, (workload, int8(calibrator="max"), STRONG, SETTINGS)
+    spare, arguments = rewrites._remote.nodes, (workload, int8(calibrator="max"), STRONG, SETTINGS)
     assert not spare.rewrite(claimed(spare), given, may_use_gpu, *arguments)
     assert list(cache_root().glob("graphs/*")) == [first.folder]
     assert spare.rewrite(claimed(spare), measurements_used(0), may_use_gpu, *arguments)
@@ -149,15 +150,25 @@ def test_only_the_measurements_in_use_are_sent(rewrites, workload):
 
 
 def test_the_users_code_and_files_stay_with_the_driver(workload, tmp_path):
-    assert module._may_travel(workload, int8(), STRONG, SETTINGS)
+    assert Rewrite(workload, int8(), STRONG, SETTINGS).may_travel()
     with_plan = SETTINGS.model_copy(update={"plan": tmp_path / "plan.json"})
-    assert not module._may_travel(workload, int8(), STRONG, with_plan)
+    assert not Rewrite(workload, int8(), STRONG, with_plan).may_travel()
     for recipe in (replace(int8(), passes=("mine:fuse",)), int8(bias_fitting=True)):
-        assert not module._may_travel(workload, recipe, STRONG, SETTINGS)
+        assert not Rewrite(workload, recipe, STRONG, SETTINGS).may_travel()
+
+
+def test_a_family_shares_its_measurements_and_its_float_layers(workload):
+    def family(*in_float, **choices):
+        settings = Fallback(in_float).applied_to(SETTINGS)
+        return Rewrite(workload, int8(**choices), STRONG, settings).family()
+
+    assert family() == family(calibrator="max") != family(("conv", "fp16"))
+    assert family(keep_float_share=0.25) == family(keep_float_share=0.5)
+    assert family(keep_float_share=0.25) != family(keep_float_share=0.25, calibrator="max")
 
 
 def test_a_node_keeps_room_for_its_devices(node, rewrites):
-    spare = rewrites._spare_nodes
+    spare = rewrites._remote.nodes
     assert spare.claim(1 << 50) is None
     # As a CPU that is measured is held.
     whole = ray.remote(num_cpus=CORES)(type("Measured", (), {})).remote()
@@ -174,7 +185,7 @@ def test_a_node_keeps_room_for_its_devices(node, rewrites):
 def test_a_node_with_other_versions_is_passed_over(node, rewrites, workload, monkeypatch):
     installed = spare_nodes.installed_versions
     monkeypatch.setattr(spare_nodes, "installed_versions", lambda it: installed(it) | {"onnx": "0"})
-    spare = rewrites._spare_nodes
+    spare = rewrites._remote.nodes
     baseline = workload, quantize.make_recipe(SETTINGS, "fp32"), STRONG, SETTINGS
     assert not spare.rewrite(claimed(spare), [], True, *baseline)
     await_free_cores(node, CORES)
@@ -192,7 +203,7 @@ def test_closing_ends_a_rewrite_on_a_node(node, rewrites, workload, caplog):
 def test_a_rewrite_that_outlasts_closing_stays_away_from_ray(node, rewrites, workload, monkeypatch):
     """Ray may have shut down by then, and any call would start a new one."""
     monkeypatch.setattr(spare_nodes, "_CLOSE_TIMEOUT_S", 0)
-    spare = rewrites._spare_nodes
+    spare = rewrites._remote.nodes
     claim = claimed(spare)
     spare.close()
     spare._claims[:] = [late := claim._replace(actor=mock.Mock())]

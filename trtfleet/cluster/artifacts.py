@@ -6,6 +6,7 @@ import fcntl
 import functools
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from trtfleet.records.files import file_stamps, folder_bytes, has_stamps, hash_f
 
 # Small enough for the smallest object store that Ray starts, with several in flight.
 PIECE_BYTES = 8 << 20
+_PIECES_IN_FLIGHT = 2
 
 
 class DamagedInTransit(TrtfleetError):
@@ -80,15 +82,27 @@ def write_piece(folder: Path, name: str, offset: int, content: bytes) -> None:
         file.write(content)
 
 
-def send_folder(call: Callable[..., Any], folder: Path) -> Path:
-    """Where an actor has `folder` pinned. `call` reaches its host, which has a `cache`."""
+def send_folder(
+    begin: Callable[..., Any],
+    finish: Callable[[Any], Any],
+    folder: Path,
+    on_missing: Callable[[], None] = lambda: None,
+) -> Path:
+    """Where an actor has `folder` pinned. `begin` calls its host's `cache`, and `finish` waits."""
     manifest = Manifest.of(folder)
-    if there := call("cache.pin", manifest):
+    if there := finish(begin("cache.pin", manifest)):
         return Path(there)
-    call("cache.make_room", manifest)
+    finish(begin("cache.make_room", manifest))
+    on_missing()
+    in_flight: deque[Any] = deque()
     for name, offset in manifest.pieces():
-        call("cache.write", manifest.key, name, offset, read_piece(folder, name, offset))
-    return Path(call("cache.commit", manifest))
+        piece = read_piece(folder, name, offset)
+        in_flight.append(begin("cache.write", manifest.key, name, offset, piece))
+        if len(in_flight) >= _PIECES_IN_FLIGHT:
+            finish(in_flight.popleft())
+    for reference in in_flight:
+        finish(reference)
+    return Path(finish(begin("cache.commit", manifest)))
 
 
 def bring_folder(

@@ -95,12 +95,15 @@ class SpareNodes:
         return False
 
     def _call(self, claim: Claim, method: str, *arguments: Any) -> Any:
+        timeout_s = _ARRIVAL_TIMEOUT_S if method == "arrive" else None
+        return _finish(self._begin(claim, method, *arguments), timeout_s)
+
+    def _begin(self, claim: Claim, method: str, *arguments: Any) -> Any:
         pickled = pickle.dumps(arguments)
         with self._changed:
             if self._is_closed:  # Stay away from Ray, which may have shut down.
                 raise InterruptedError
-            answer = claim.actor.call.remote(method, pickled)
-        return unwrap(ray.get(answer, timeout=_ARRIVAL_TIMEOUT_S if method == "arrive" else None))
+            return claim.actor.call.remote(method, pickled)
 
     def _pass_over(self, node: Node, level: int, cause: str) -> None:
         if not (self._is_closed or node.id in self._passed_over):
@@ -116,9 +119,10 @@ class SpareNodes:
         *rest: Any,
     ) -> bool:
         call = partial(self._call, claim)
+        send = partial(send_folder, partial(self._begin, claim), _finish)
         with self._sending[claim.node.id]:  # So that a folder goes to the node only once.
-            graph = send_folder(call, workload.graph)
-            samples = send_folder(call, workload.calibration or workload.evaluation)
+            graph = send(workload.graph)
+            samples = send(workload.calibration or workload.evaluation)
         workload = replace(
             workload, graph=graph, evaluation=samples, calibration=workload.calibration and samples
         )
@@ -141,6 +145,10 @@ class SpareNodes:
             for claim in self._claims:
                 ray.kill(claim.actor)
             self._changed.wait_for(lambda: not self._claims, _CLOSE_TIMEOUT_S)
+
+
+def _finish(reference: Any, timeout_s: float | None = None) -> Any:
+    return unwrap(ray.get(reference, timeout=timeout_s))
 
 
 def _load_if_alike(call: Callable[..., Any]) -> bool:

@@ -10,7 +10,6 @@ import tempfile
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from trtfleet.cluster.artifacts import Manifest, bring_folder, read_piece
+from trtfleet.cluster.artifacts import bring_folder, send_folder
 from trtfleet.cluster.bootstrap import DeviceActor, unwrap
 from trtfleet.cluster.builder_logs import follow_builder_log
 from trtfleet.cluster.cpu_tasks import import_paths, on_node
@@ -34,7 +33,6 @@ from trtfleet.records.trial import TrialRequest, TrialResult
 if TYPE_CHECKING:
     from trtfleet.cluster.devices.reservations import NodeReservations
 
-_PIECES_IN_FLIGHT = 2
 _CLOSE_TIMEOUT_S = 5
 # A trial, the question after its stage, pieces in flight, other campaigns' questions, closing.
 _ACTOR_THREADS = 8
@@ -168,22 +166,13 @@ class Slot:
         """Where the actor finds `folder`. On the driver's node it is read in place."""
         if self._node.is_local:
             return folder
-        manifest = Manifest.of(folder)
-        with self._owner.sending:
-            if there := self._call("cache.pin", manifest):
-                return Path(there)
-            self._call("cache.make_room", manifest)
+
+        def show_stage() -> None:
             if is_awaited:
                 self.stage = "sending"
-            in_flight: deque[Any] = deque()
-            for name, offset in manifest.pieces():
-                piece = read_piece(folder, name, offset)
-                in_flight.append(self._begin("cache.write", manifest.key, name, offset, piece))
-                if len(in_flight) >= _PIECES_IN_FLIGHT:
-                    self._finish(in_flight.popleft())
-            for reference in in_flight:
-                self._finish(reference)
-            return Path(self._call("cache.commit", manifest))
+
+        with self._owner.sending:
+            return send_folder(self._begin, self._finish, folder, show_stage)
 
     def _bring_engine(self, result: TrialResult, inbox: Path) -> TrialResult:
         return replace(result, engine=result.engine and self._bring(result.engine, inbox))
@@ -207,12 +196,7 @@ class Slot:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         """Go through `DeviceActor.call`, and wait for the answer."""
-        try:
-            return self._finish(self._begin(method, *arguments))
-        finally:
-            # Closing kills the workers, and a trial cut short that way did not crash.
-            if self._is_closing:
-                raise self._closed()
+        return self._finish(self._begin(method, *arguments))
 
     def _begin(self, method: str, *arguments: Any) -> Any:
         with self._actor_lock:
@@ -242,6 +226,10 @@ class Slot:
                 f"{host} cannot use its cache: {error}. Free some space there, or point "
                 "TRTFLEET_CACHE at a folder that can be written."
             ) from None
+        finally:
+            # Closing kills the workers, and a trial cut short that way did not crash.
+            if self._is_closing:
+                raise self._closed()
 
 
 def _to_build(request: TrialRequest, send: Callable[[Path], Path]) -> TrialRequest:
