@@ -17,7 +17,7 @@ from pathlib import Path
 
 import mlperf_loadgen as loadgen
 import numpy as np
-from served import QUANTIZATION, TEXT_MODEL, sentences, served, with_rate
+from served import QUANTIZATION, TEXT_MODEL, sentences, served
 from shared import (
     RTX_ON_HOPPER,
     Bench,
@@ -33,6 +33,8 @@ from shared import (
 from trtfleet.actors.builds import build_request
 from trtfleet.records.batching import Batching
 from trtfleet.records.samples import sample_count, sample_lengths
+from trtfleet.records.serving import ServingSettings
+from trtfleet.serving.goal import goal_of, serving_columns
 from trtfleet.serving.timings import of_served_row
 
 # The source, the limits in milliseconds, and the batch sizes.
@@ -151,11 +153,14 @@ def main():
     results = {"seconds": arguments.seconds}
     with closing(Bench(spec, max(sizes))) as bench:
         for name, buckets in ({"buckets": 4, "padded": 1} if is_text else {"engine": 1}).items():
-            row, request = served(bench, workload, sizes, limits_ms[0], buckets)
+            tables = [
+                ServingSettings(rate_per_s=1, max_p99_ms=it, buckets=buckets) for it in limits_ms
+            ]
+            row, request = served(bench, workload, sizes, tables[0])
             own = results[name] = figures(name, row) | {"profile_times": row["profile_times"]}
-            for limit_ms in limits_ms:
-                row = with_rate(row, workload, limit_ms, buckets)
-                own[f"{limit_ms:g} ms"] = compare(spec, request, row, limit_ms, arguments.seconds)
+            for limit_ms, serving in zip(limits_ms, tables, strict=True):
+                rated = row | serving_columns(row, goal_of(workload, serving))
+                own[f"{limit_ms:g} ms"] = compare(spec, request, rated, limit_ms, arguments.seconds)
                 write_results(arguments.out, results)
 
 

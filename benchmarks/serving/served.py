@@ -9,8 +9,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "quantization"))
 from shared import prepare, rewritten
 
 from trtfleet.records.files import cached_folder
-from trtfleet.records.serving import ServingSettings
-from trtfleet.serving.goal import goal_of, serving_columns
 from trtfleet.serving.lengths import bucket_shares
 
 TEXT_MODEL = "hf:dslim/bert-base-NER"
@@ -29,10 +27,9 @@ def sentences(source, data, limit=None):
     return prepare(source, data / "sst2/calibration.tsv", texts, limit)
 
 
-def served(bench, workload, batch_sizes, max_p99_ms, buckets=4, precision="fp16", **choices):
-    """The engine's row with its simulated rate, and the request that measures it again."""
-    serving = ServingSettings(rate_per_s=1, max_p99_ms=max_p99_ms, buckets=buckets)
-    graph = rewritten(workload, bench.runtime.target, precision, QUANTIZATION, **choices)
+def served(bench, workload, batch_sizes, serving):
+    """An FP16 engine's row, and the request that measures it again."""
+    graph = rewritten(workload, bench.runtime.target, "fp16", QUANTIZATION)
     request = bench.request(workload, *graph)
     sizes = {
         "batch_size": max(batch_sizes),
@@ -43,9 +40,4 @@ def served(bench, workload, batch_sizes, max_p99_ms, buckets=4, precision="fp16"
     row = result.columns
     if row["status"] != "ok":
         sys.exit(f"{workload.name}: {row['status']}: {row['error']}")
-    return with_rate(row, workload, max_p99_ms, buckets), again
-
-
-def with_rate(row, workload, max_p99_ms, buckets):
-    serving = ServingSettings(rate_per_s=1, max_p99_ms=max_p99_ms, buckets=buckets)
-    return row | serving_columns(row, goal_of(workload, serving))
+    return row, again

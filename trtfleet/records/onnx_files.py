@@ -23,6 +23,7 @@ MAX_INLINE_BYTES = 1 << 30  # Protobuf stops at 2 GiB, and widening FP16 doubles
 # Where no user gets the file: weights that lie beside it are written and read five times as fast.
 SCRATCH_INLINE_BYTES = 64 << 20
 _SMALL_BYTES = 4096
+_SMALL_ELEMENTS = 4096
 _SCRATCH_WEIGHTS_FILE = "weights.bin"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin")
 
@@ -188,7 +189,7 @@ def save(model: onnx.ModelProto, folder: Path, name: str = GRAPH_FILE) -> Path:
 
 def save_scratch(model: onnx.ModelProto, folder: Path) -> Path:
     """As `save`, but it may move the model's weights into a file of their own."""
-    inline = [it for it in model.graph.initializer if math.prod(it.dims) > _SMALL_BYTES]
+    inline = [it for it in model.graph.initializer if math.prod(it.dims) > _SMALL_ELEMENTS]
     inline = [it for it in inline if it.HasField("raw_data")]
     if sum(4 * math.prod(it.dims) for it in inline) > SCRATCH_INLINE_BYTES:
         with (folder / _SCRATCH_WEIGHTS_FILE).open("wb") as file:

@@ -72,17 +72,20 @@ class Service:
 
         A `profile` is one of the open server's.
         """
-        engine, request = self._engines[key]
-        engine = self.servers[key].engine(profile) if profile else engine
+        engine, request = self._engine(key, profile)
         with open(outputs_file, "wb") as file:
             for batch in _batches(request, samples_folder, profile, rows):
                 write_outputs(file, batch.size, engine.infer(batch.tensors), request.outputs)
+        self.feed(key, samples_folder, profile)
+
+    def feed(self, key: int, samples_folder: str, profile: Profile | None = None) -> None:
+        """Put the first batch in place for timing."""
+        engine, request = self._engine(key, profile)
         engine.infer(next(_batches(request, samples_folder, profile)).tensors)
 
-    def feed(self, key: int, samples_folder: str) -> None:
-        """Put the first batch in place for timing."""
+    def _engine(self, key: int, profile: Profile | None) -> tuple[Engine, BuildRequest]:
         engine, request = self._engines[key]
-        engine.infer(next(_batches(request, samples_folder, None)).tensors)
+        return self.servers[key].engine(profile) if profile else engine, request
 
     def open_server(
         self, key: int, samples_folder: str, lengths: Sequence[int | None], instances: int
