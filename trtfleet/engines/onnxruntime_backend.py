@@ -57,13 +57,13 @@ class OnnxRuntimeBackend:
         return _OnnxRuntimeEngine(request, self._on_gpu)
 
     def instance(self, request: BuildRequest, profiles: Sequence[Profile]) -> list[ServedEngine]:
-        engine = _OnnxRuntimeEngine(request, self._on_gpu)
+        engine = _OnnxRuntimeEngine(request, self._on_gpu, shares_cores=True)
         return [copy.copy(engine) for _ in profiles]  # One session takes every shape.
 
 
 class _OnnxRuntimeEngine:
-    def __init__(self, request: BuildRequest, on_gpu: bool) -> None:
-        self._request, self._on_gpu = request, on_gpu
+    def __init__(self, request: BuildRequest, on_gpu: bool, shares_cores: bool = False) -> None:
+        self._request, self._on_gpu, self._shares_cores = request, on_gpu, shares_cores
         self._session = self._open_session()
         self._output_names = [output.name for output in self._session.get_outputs()]
         self._inputs: dict[str, Array] = {}
@@ -133,6 +133,8 @@ class _OnnxRuntimeEngine:
         options.log_severity_level = 3
         # Without VNNI, the quicker x86 INT8 kernels saturate and lose accuracy.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        if self._shares_cores:  # Or its idle threads spin, and starve the next bucket's session.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile_prefix:
             options.enable_profiling = True
             options.profile_file_prefix = profile_prefix
