@@ -17,8 +17,7 @@ def stops_spinning(engine):
 def test_only_a_servers_sessions_stop_spinning_after_a_run(tmp_path):
     backend = OnnxRuntimeBackend(RuntimeSpec("cpu", "onnxruntime"), None, None)
     request = BuildRequest(str(write_model(tmp_path)), {}, "fp32")
-    assert (
-        list(map(stops_spinning, backend.instance(request, [Profile(1), Profile(4)]))) == ["1"] * 2
-    )
+    served = backend.instance(request, [Profile(1), Profile(4)])
+    assert list(map(stops_spinning, served)) == ["1", "1"]
     with pytest.raises(RuntimeError, match="does not have configuration"):
         stops_spinning(backend.build(request))
