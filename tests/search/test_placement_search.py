@@ -143,7 +143,7 @@ def test_each_budget_bounds_it_and_a_larger_one_goes_on(fleet, sweep, caplog):
 
 
 def test_the_float_row_is_measured_where_the_sampler_passed_it_over(fleet, sweep, out, monkeypatch):
-    monkeypatch.setattr("trtfleet.records.campaign._DEFAULT_TRIALS", 1)
+    monkeypatch.setattr("trtfleet.records.campaign_tables._DEFAULT_TRIALS", 1)
     behave(fleet, dict.fromkeys(RESNET_MS, 0.5), profiled=True)
     tables = CAMPAIGN.replace('"fp16", "int8"', '"int8", "fp16"').replace("= 0\n", "= 1\n")
     rows = sweep(tables + "confirm = 0", ["resnet"])
