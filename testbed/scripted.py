@@ -130,7 +130,7 @@ class ScriptedFleet:
     def __exit__(self, *_):
         pass
 
-    def on_cpu(self, function, *arguments):
+    def on_cpu(self, function, *arguments, is_brief=False):
         self.rewrites.append(arguments)
         return function(*arguments)
 

@@ -194,7 +194,7 @@ def test_a_space_that_no_device_can_run_is_bad_input(sweep):
     [(TrialError("unsupported", "odd"), "unsupported"), (KeyError("odd"), "build_failed")],
 )
 def test_a_failed_rewrite_is_a_row(sweep, monkeypatch, out, error, status):
-    def on_cpu(function, workload, recipe, *rest):
+    def on_cpu(function, workload, recipe, *rest, is_brief):
         if recipe.precision == "int8":
             raise error
         return quantize.rewrite(workload, recipe, *rest)
@@ -209,7 +209,7 @@ def test_a_failed_rewrite_is_a_row(sweep, monkeypatch, out, error, status):
 
 
 def test_a_full_disk_ends_the_run_and_costs_no_row(fleet, sweep, monkeypatch):
-    def on_cpu(*_):
+    def on_cpu(*_, is_brief):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:

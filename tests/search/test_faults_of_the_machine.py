@@ -30,7 +30,7 @@ def cache(tmp_path, monkeypatch):
     ],
 )
 def test_a_rewrite_that_runs_out_of_memory_is_tried_by_the_next_run(sweep, monkeypatch, error):
-    def on_cpu(function, workload, recipe, *rest):
+    def on_cpu(function, workload, recipe, *rest, is_brief):
         if recipe.precision == "int8":
             raise error
         return quantize.rewrite(workload, recipe, *rest)

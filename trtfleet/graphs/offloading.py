@@ -36,6 +36,10 @@ class GpuAccess:
     is_wanted: bool | None = None  # `hardware.prepare_on_gpu`
     cpu_references: frozenset[str] = frozenset()  # The models whose reference must be the CPU's.
 
+    @property
+    def is_allowed(self) -> bool:
+        return self.is_wanted is not False
+
     @contextmanager
     def granted(self, find_gpu: Callable[[], bool] = lambda: True) -> Iterator[None]:
         """For this thread. `find_gpu` is called before each offload, and may refuse it."""
@@ -63,7 +67,7 @@ class Offloaded(NamedTuple):
 
 def cpu_only_key() -> list[str]:
     """For cache keys: a campaign that forbids the GPU gets nothing that one may have made."""
-    return ["cpu only"] if _granted.get(_NO_ACCESS)[0].is_wanted is False else []
+    return [] if _granted.get(_NO_ACCESS)[0].is_allowed else ["cpu only"]
 
 
 def needs_cpu_reference(model: str) -> bool:

@@ -182,13 +182,12 @@ def _difference(found: Statistics, expected: Statistics) -> str | None:
     for name, peak in expected.peaks.items():
         if not math.isclose(found.peaks[name], peak, rel_tol=_ROUNDING, abs_tol=_NOISE):
             return f"the peak of {name} is {found.peaks[name]:.6g}, not {peak:.6g}"
+    noise_bin = count_magnitudes(np.array([_NOISE], np.float32)).argmax()
+    is_noise = np.arange(BINS - 1, 0, -1) <= noise_bin
     for name, histogram in expected.histograms.items():
         # Rounding moves a value to the next bin at most, though many equal values may move at once.
         ours, theirs = (np.cumsum(it.counts()[::-1]) for it in (histogram, found.histograms[name]))
         excess = np.maximum(ours[:-1] - theirs[1:], theirs[:-1] - ours[1:])
-        is_noise = (
-            np.arange(BINS - 1, 0, -1) <= count_magnitudes(np.array([_NOISE], np.float32)).argmax()
-        )
         if ours[-1] != theirs[-1] or excess[~is_noise].max() > 1 + _ROUNDING * ours[-1]:
             return f"the histogram of {name} differs"
     for name, length in expected.channel_lengths.items():

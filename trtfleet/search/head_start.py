@@ -24,7 +24,7 @@ from trtfleet.search.loop.cards import choose_anchors
 from trtfleet.search.loop.fallbacks import Fallback
 from trtfleet.search.loop.rewrites import Rewrites
 from trtfleet.search.preparing import prepare_model
-from trtfleet.search.space.configurations import device_space
+from trtfleet.search.space.configurations import device_space, workload_key
 
 if TYPE_CHECKING:
     from trtfleet.cluster import Fleet
@@ -97,7 +97,7 @@ class HeadStart:
         """Begin a model's plainest rewrites while its reference is computed, if there is room."""
         if not (_has_room() and self.has_gpu()):
             return
-        subject = {(draft.name, tuple(sorted(draft.dims.items()))): draft}
+        subject = {workload_key(draft): draft}
         found = {it.device_info.device.device_type: it.device_info for it in self._fleet.gpus()}
         for device_info in found.values():
             targets = {runtime.name: runtime.target for runtime in device_info.runtimes}
@@ -119,7 +119,7 @@ class HeadStart:
 
     def _claim(self) -> None:
         self._stack.enter_context(cluster.connect(self._address))
-        self._stack.enter_context(self._fleet.claiming(self._access.is_wanted is not False))
+        self._stack.enter_context(self._fleet.claiming(self._access.is_allowed))
         self._stack.callback(self._rewrites.close)
         self._has_claimed = True
 

@@ -16,7 +16,13 @@ from trtfleet.records.errors import InputError, did_you_mean
 from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.scales import Scale
 from trtfleet.records.workload import Workload
-from trtfleet.search.space.configurations import Dims, Workloads, recipes_of, runs_model
+from trtfleet.search.space.configurations import (
+    Dims,
+    Workloads,
+    recipes_of,
+    runs_model,
+    workload_key,
+)
 from trtfleet.serving.lengths import tell_of_buckets
 
 logger = logging.getLogger(__name__)
@@ -42,7 +48,7 @@ def prepare(
         if before_model:
             before_model(index, dict(prepared))
         for workload in prepare_model(campaign, model, on_draft):
-            prepared[workload.name, tuple(sorted(workload.dims.items()))] = workload
+            prepared[workload_key(workload)] = workload
     _check_dims(campaign, prepared)
     _check_accuracy_targets(campaign, prepared)
     for workload in prepared.values():

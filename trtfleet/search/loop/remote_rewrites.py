@@ -80,7 +80,5 @@ class RemoteRewrites:
 
     def make(self, claim: Claim, rewrite: Rewrite) -> bool:
         """Whether the driver's cache now holds the graph."""
-        may_use_gpu = self._gpu_access.is_wanted is not False
-        return self.nodes.rewrite(
-            claim, self._measurements[rewrite.family()], may_use_gpu, *rewrite
-        )
+        measurements = self._measurements[rewrite.family()]
+        return self.nodes.rewrite(claim, measurements, self._gpu_access.is_allowed, *rewrite)

@@ -137,9 +137,8 @@ def _rewrite_in_task(gpu_access: GpuAccess, is_cached: bool, *arguments: object)
     def rewrite(*arguments: object) -> Any:
         return gpu_access.call(quantize.rewrite, *arguments)
 
-    on_cpu = functools.partial(cluster.on_cpu, is_brief=True) if is_cached else cluster.on_cpu
     try:
-        graph: RewrittenGraph = on_cpu(rewrite, *arguments)
+        graph: RewrittenGraph = cluster.on_cpu(rewrite, *arguments, is_brief=is_cached)
     except TrialError as error:
         if error.status not in ("out_of_memory", "crashed"):
             raise

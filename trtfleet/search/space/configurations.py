@@ -39,6 +39,10 @@ class _Sizes(NamedTuple):
     buckets: tuple[int, ...] = ()
 
 
+def workload_key(workload: Workload) -> tuple[str, Dims]:
+    return workload.name, tuple(sorted(workload.dims.items()))
+
+
 def subject_of(config: Config) -> Subject:
     return config.model, config.dims, config.runtime
 
