@@ -1,12 +1,14 @@
 """The driver's time for each trial in a long study, with the default sampler and SQLite.
 
     python benchmarks/driver/cost_per_trial.py [--trials 5000] [--timed 300] [--from-the-start]
+    python benchmarks/driver/cost_per_trial.py --sweep --trials 27 --engine-mib 23 --card-s 0.3
 
 The card answers from a formula, in this process. The driver proposes, keeps the front and the
 study, and stores each row, its layers, and its engine if that is on the front. `driver_working` is
 the time for which its thread could serve no other card, and `driver_cpu` that thread's CPU time.
 The last --timed trials are timed. Those before are random configurations that are written straight
-to the store, and resumed from; --from-the-start runs them too.
+to the store, and resumed from; --from-the-start runs them too. A --sweep is a grid of batch sizes,
+whose rows take the lead most often, and so cost the most ranking.
 """
 
 import argparse
@@ -103,6 +105,7 @@ def main():
     parser.add_argument("--trials", type=int, default=5000)
     parser.add_argument("--timed", type=int, default=300)
     parser.add_argument("--from-the-start", action="store_true")
+    parser.add_argument("--sweep", action="store_true", help="implies --from-the-start")
     parser.add_argument("--engine-mib", type=int, default=100)
     parser.add_argument("--layers", type=int, default=100)
     parser.add_argument("--card-s", type=float, default=0.0, help="how long a trial takes")
@@ -113,14 +116,19 @@ def main():
         folder, out = Path(name), Path(name) / "out"
         os.environ["TRTFLEET_CACHE"] = str(folder / "cache")
         fleet = TimedFleet(patch, folder, arguments)
-        campaign = campaign_in(folder, arguments.trials)
-        if not arguments.from_the_start:
+        sizes = list(range(1, arguments.trials + 1))
+        sweep = {
+            "space": {"precision": ["fp16"], "batch_size": sizes},
+            "search": {"sampler": "grid"},
+        }
+        campaign = campaign_in(folder, arguments.trials, **(sweep if arguments.sweep else {}))
+        if not (arguments.from_the_start or arguments.sweep):
             search.run(campaign_in(folder, 1), out)
             fill_store(campaign, out, fleet.stations[0], arguments.trials - arguments.timed - 2)
         fleet.clocks.clear()
         began = fleet.read_clocks()
         rows = search.run(campaign, out)
-    assert rows.config_id.nunique() == len(rows) == arguments.trials
+    assert rows.config_id.nunique() == sum(rows.purpose == "search") == arguments.trials
     clocks, count = fleet.clocks, min(arguments.timed, len(fleet.clocks) - 1)
     found = {
         "settings": {key: it for key, it in vars(arguments).items() if key != "out"},

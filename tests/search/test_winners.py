@@ -4,9 +4,12 @@ import random
 
 import pytest
 
+from testbed.campaigns import write_campaign
 from testbed.scripted import failed, slowed
 from tests.search.test_campaign_loop import GRID, of
-from trtfleet import results
+from tests.support.rows import make_row
+from trtfleet import results, search
+from trtfleet.search.loop.winners import Winners
 
 
 def test_a_lucky_sample_does_not_win(fleet, sweep, out):
@@ -96,3 +99,16 @@ def test_every_engine_of_a_wide_front_is_kept_and_no_other(fleet, sweep, out):
     expected = {trial for front in fronts for trial in front.trial_id}
     assert 15 < len(expected) < 45
     assert results.ResultStore(out).engine_trials() == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_each_row_the_pick_and_the_front_are_those_of_all_rows(tmp_path, seed):
+    campaign = search.load_campaign(write_campaign(tmp_path, "[targets]\nmax_latency_ms = 2.5"))
+    chance, winners, rows = random.Random(seed), Winners(campaign, [], set()), []
+    for size in range(1, 31):  # Most take the lead, until they pass the limit.
+        latency_ms = (0.5 + 0.1 * size) * chance.uniform(0.85, 1.15)
+        rows.append(make_row("fp16", size, latency_ms, energy_mj_per_sample=chance.random()))
+        winners.add(rows[-1])
+        frame = results.to_frame(rows)
+        assert winners.best["trial_id"] == results.picks(frame, campaign.targets).trial_id.item()
+        assert all(map(winners.wants_engine, results.pareto_front(frame).config_id))

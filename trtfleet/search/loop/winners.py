@@ -170,10 +170,11 @@ class Winners:
         self._standings.append(new)
         self._unranked += 1
         most_unranked = max(_UNRANKED_SHARE * len(self._shortlist), _FEWEST_UNRANKED)
-        if may_lead or self._unranked > most_unranked:
-            self._shorten(self._shortlist, depth)
-        else:
-            self._strike_beaten(new)
+        if self._unranked > most_unranked:
+            return self._shorten(self._shortlist, depth)
+        if may_lead:
+            self._note_leaders(self._shortlist, _frame(self._shortlist), depth)
+        self._strike_beaten(new)
 
     def _strike_beaten(self, new: _Standing) -> None:
         beaten = dominates(np.array(new.costs), np.array([it.costs for it in self._standings]))
@@ -196,9 +197,8 @@ class Winners:
     def _shorten(self, rows: Sequence[Row], depth: int) -> None:
         campaign = self._campaign
         frame = _frame(rows)
-        ranked = results.rank(frame, campaign.targets)
-        leading = ranked[ranked["rank"] <= max(depth, 1)]
-        listed = {*leading.index, *results.pareto_front(frame, campaign.search.objectives).index}
+        leading = self._note_leaders(rows, frame, depth)
+        listed = {*leading, *results.pareto_front(frame, campaign.search.objectives).index}
         if campaign.targets.limits():
             front = results.pareto_front(frame, campaign.search.objectives, campaign.targets)
             listed.update(front.index)
@@ -206,9 +206,16 @@ class Winners:
         self._standings = list(map(self._standing, self._shortlist))
         self._unranked = 0
         self._listed = {row["config_id"] for row in self._shortlist}
-        self._ranked_ahead = set(leading["trial_id"])
-        self._leading = set(leading["config_id"]) if campaign.search.confirm else set()
-        self.picks = [rows[place] for place in ranked.index[ranked["rank"] == 1]]
+
+    def _note_leaders(self, rows: Sequence[Row], frame: pd.DataFrame, depth: int) -> list[int]:
+        """Their places among `rows`, of which `frame` is made."""
+        ranks = results.rank(frame, self._campaign.targets)["rank"]
+        places = list(ranks.index[ranks <= max(depth, 1)])
+        self._ranked_ahead = {rows[it]["trial_id"] for it in places}
+        confirms = self._campaign.search.confirm
+        self._leading = {rows[it]["config_id"] for it in places} if confirms else set()
+        self.picks = [rows[place] for place in ranks.index[ranks == 1]]
+        return places
 
 
 def _frame(rows: Sequence[Row]) -> pd.DataFrame:
