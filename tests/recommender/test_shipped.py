@@ -126,11 +126,12 @@ print(rows.iloc[0].to_json())"""
 def test_a_campaign_stores_its_kernels_and_its_first_trials_are_picks(
     tmp_path, monkeypatch, settings, is_used
 ):
-    picks, warm_start = [], recommender.warm_start
+    picks, pending, warm_start = [], [], recommender.warm_start
 
     def watched(*arguments, **keywords):
         chosen = warm_start(*arguments, **keywords)
         picks.extend(arguments[2][index]["config_id"] for index in chosen)
+        pending.extend(row["config_id"] for row in keywords["pending"])
         return chosen
 
     monkeypatch.setattr(recommender, "warm_start", watched)
@@ -143,6 +144,7 @@ def test_a_campaign_stores_its_kernels_and_its_first_trials_are_picks(
     search.run(write_campaign(tmp_path, tables), tmp_path / "out")
     rows = load_rows([tmp_path / "out"])
     assert set(rows["config_id"][2:]) <= set(picks) if is_used else not picks  # After 2 anchors.
+    assert bool(pending) == is_used and set(pending) <= set(rows["config_id"])
     (graph,) = load_kernels(rows, [tmp_path / "out"]).values()
     assert sum(it.flops for it in graph.kernels) == rows["model_flops_per_sample"][0]
 

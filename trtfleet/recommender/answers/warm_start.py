@@ -35,7 +35,9 @@ from trtfleet.results.dominance import no_worse
 TEACHING_ROWS = 2
 # Lessons come from among this many likely picks, so that they may reach the front as well.
 _HOPEFULS = 10
-_GAIN_WORTH_A_PICK = 0.05  # Over the best measured row, as a logarithm.
+_GAIN_WORTH_A_PICK = 0.05  # Over the best that is measured or chosen, as a logarithm.
+# An objective in which all are alike, as accuracy often is, would be scaled until its noise ruled.
+_LEAST_LOG_RANGE = 0.05
 _REFERENCE_POINT = 1.1
 _DRAWS = 64
 _VOLUME_SAMPLES = 40_000
@@ -55,14 +57,16 @@ def warm_start(
     running: int = 0,
     seed: int = 0,
     graphs: Mapping[str, KernelGraph] | None = None,
+    pending: Sequence[Row] = (),
 ) -> list[int]:
     """The indices of up to `count` of the `candidates` to measure next on `device`.
 
     On a device that is new to the recommender, the first are those that teach it most about its
-    likely picks. Then come its pick under `targets`, and those expected to add most to the front of
-    `objectives`. None of them is among `measured`, the campaign's rows so far. `running` trials
-    have been handed out and have no row yet. Call it again as rows arrive. `seed` fixes the draws
-    from which gains are estimated.
+    likely picks. Then come its pick under `targets`, the best in each of the `objectives`, and
+    those expected to add most to their front. None of them is among `measured`, the campaign's
+    rows so far. `pending` are former candidates that have been handed out and have no row yet; the
+    picks add to what those promise. `running` counts any further such trials. Call it again as rows
+    arrive. `seed` fixes the draws from which gains are estimated.
 
     With no folder it is the shipped recommender, which needs a GPU that the catalogue or its own
     figures rate, and the kernels of every candidate in `graphs`. Without those it picks nothing.
@@ -70,9 +74,11 @@ def warm_start(
     specs = specs_of(device.device_type, device.columns())
     rows = current_rows(to_frame(measured))[list(KEPT_COLUMNS)]
     own = rows[rows["device_type"] == device.device_type]
-    options = to_frame({key: row.get(key) for key in CONFIGURATION_COLUMNS} for row in candidates)
+    listed = (*candidates, *pending)
+    options = to_frame({key: row.get(key) for key in CONFIGURATION_COLUMNS} for row in listed)
     options = options[~options["config_id"].isin(own["config_id"].dropna())]
-    if options.empty or count < 1:
+    taken = np.flatnonzero(options.index >= len(candidates)).tolist()
+    if len(options) == len(taken) or count < 1:
         return []
     options = options.assign(device_type=device.device_type)
     if recommender_folder is not None:
@@ -85,9 +91,9 @@ def warm_start(
 
     # Failed lessons count too, or a device that fails them all would never get to the picks.
     seen = int((recommender.rows["device_type"] == device.device_type).sum())
-    lessons = min(count, TEACHING_ROWS - seen - running)
+    lessons = min(count, TEACHING_ROWS - seen - running - len(taken))
     done = own[own["status"] == "ok"]
-    add_picks = partial(_add_picks, recommender, options, done, targets, objectives, seed)
+    add_picks = partial(_add_picks, recommender, options, done, targets, objectives, seed, taken)
     chosen: list[int] = []
     if lessons > 0:
         hopefuls = add_picks([], _HOPEFULS)
@@ -114,9 +120,12 @@ def _add_picks(
     targets: Targets,
     objectives: Sequence[str],
     seed: int,
+    taken: list[int],
     chosen: list[int],
     count: int,
 ) -> list[int]:
+    """Fills `chosen` up to `count`. It and the pending trials, `taken`, are places in `options`."""
+    chosen, count = [*taken, *chosen], len(taken) + count
     columns = [OBJECTIVES[name].column for name in (*objectives, targets.rank_by)]
     columns += [limit.column for limit in targets.limits()]
     heads = {head for column in columns for head in HEADS_OF[column]} | {"latency"}
@@ -131,16 +140,20 @@ def _add_picks(
 
     rank_by = targets.rank_by if OBJECTIVES[targets.rank_by].column in known else "throughput"
     medians = {column: forecast.interval(column)[1] for column in known}
-    costs = _costs(medians, [rank_by])[:, 0]
-    is_likely = chance >= LIKELY_CHANCE
-    column, maximize = OBJECTIVES[rank_by]
-    by_merit = np.lexsort([merit_costs(medians[column], chance, maximize), ~is_likely])
-    best = int(by_merit[0])
-    is_as_good = _costs(figures, [rank_by])[:, 0] <= costs[best] + _GAIN_WORTH_A_PICK
-    if is_likely[best] and not is_as_good.any() and best not in chosen:
-        chosen = [*chosen, best]
-
     names = [name for name in objectives if OBJECTIVES[name].column in known] or [rank_by]
+    is_likely = chance >= LIKELY_CHANCE
+
+    def by_merit(name: str) -> list[int]:
+        column, maximize = OBJECTIVES[name]
+        return list(np.lexsort([merit_costs(medians[column], chance, maximize), ~is_likely]))
+
+    # The ends of the front add little volume, but are what a user looks for first.
+    for name in dict.fromkeys([rank_by, *names]):
+        best, costs = by_merit(name)[0], _costs(medians, [name])[:, 0]
+        at_hand = np.append(_costs(figures, [name]), costs[chosen][is_likely[chosen]])
+        if is_likely[best] and not (at_hand <= costs[best] + _GAIN_WORTH_A_PICK).any():
+            chosen.append(best)
+
     if len(chosen) < count:
         generator = np.random.default_rng(seed)
         # Every candidate gets the same quantiles, in its own order, so none wins by lucky draws.
@@ -151,8 +164,8 @@ def _add_picks(
         outcomes = np.where(meets(drawn, limits)[..., None], _costs(drawn, names), np.inf)
         span = np.vstack([_costs(medians, names), _costs(figures, names)])
         chosen = _grow_front(outcomes, _costs(figures, names), span, chosen, count, generator)
-    rest = [int(position) for position in by_merit if position not in chosen]
-    return [*chosen, *rest][:count]
+    rest = [position for position in by_merit(rank_by) if position not in chosen]
+    return [*chosen, *rest][len(taken) : count]
 
 
 def _costs(figures: Mapping[str, Array], objectives: Sequence[str]) -> Array:
@@ -182,7 +195,8 @@ def _grow_front(
 
     `outcomes` holds costs by draw, candidate and objective; `span` sets their scale.
     """
-    low, width = np.nanmin(span, 0), np.nanmax(span, 0) - np.nanmin(span, 0) + 1e-9
+    low = np.nanmin(span, 0)
+    width = np.maximum(np.nanmax(span, 0) - low, _LEAST_LOG_RANGE)
     outcomes, front = (outcomes - low) / width, (front - low) / width
     samples = generator.uniform(-0.1, _REFERENCE_POINT, (_VOLUME_SAMPLES, span.shape[1]))
     samples = samples[~_dominated(front, samples).any(0)]

@@ -115,6 +115,7 @@ class Proposals:
             candidates = [it for it in untaken if it not in tree.put_off] or untaken
             if len(candidates) > _MAX_CANDIDATES:
                 candidates = random.Random(search.seed).sample(candidates, _MAX_CANDIDATES)
+            pending = tree.taken.difference(config for config, _ in self.measured)
             chosen = recommender.warm_start(
                 search.recommender,
                 self._device,
@@ -123,9 +124,9 @@ class Proposals:
                 self._campaign.targets.for_one_batch(),
                 [it.replace("capacity", "throughput") for it in self._objectives.names],
                 min(left, 4),
-                running=len(tree.taken) - len(self.measured),
                 seed=search.seed,
                 graphs=self._graphs,
+                pending=[self._planned_columns(it) for it in tree.space if it in pending],
             )
             picks = self._picks = [candidates[index] for index in chosen]
         return picks[0] if picks else None
