@@ -14,28 +14,12 @@ import pandas as pd
 from tables import import_table, new_parser
 
 from benchmarks.speed.recorded_grid import RecordedGrid, measured_objectives
-from trtfleet.recommender.features.catalogue import specs_of
-from trtfleet.recommender.features.rows import CONFIGURATION_COLUMNS, load_rows
+from trtfleet.recommender.features.rows import load_rows
 from trtfleet.recommender.model import storage
 from trtfleet.recommender.training import trainer as training
-from trtfleet.records.devices import Device
 
 # Plain TPE repeats itself and may never get there. Its count is then too low, in its favour.
 MOST_PLAIN_TRIALS = 120
-
-
-def campaign_search(grid, device_type, seed, recommender=None, graphs=None):
-    """What a campaign on this grid would measure, in order."""
-    proposals = grid.proposals(
-        Device(device_type, device_type, "", "", specs_of(device_type).compute_capability),
-        {"seed": seed, "recommender": recommender},
-        planned_columns=lambda it: {name: grid.rows[it][name] for name in CONFIGURATION_COLUMNS},
-        graphs=graphs,
-    )
-    while proposals.any_left():
-        config = proposals.ask(has_peers=False)
-        proposals.tell(config, grid.rows[config])
-        yield config
 
 
 def plain_tpe(grid, seed):
@@ -64,7 +48,10 @@ def replay(rows, device_type, seeds, folder):
     grid = RecordedGrid(rows[is_target], measured_objectives(rows))
     storage.save(training.fit(rows[~is_target]), folder)
     warm, cold = (
-        [grid.count_to_goal(campaign_search(grid, device_type, it, trained)) for it in range(seeds)]
+        [
+            grid.count_to_goal(grid.campaign_search({"seed": seed, "recommender": trained}))
+            for seed in range(seeds)
+        ]
         for trained in (str(folder), None)
     )
     plain = [grid.count_to_goal(plain_tpe(grid, seed)) for seed in range(seeds)]

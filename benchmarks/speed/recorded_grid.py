@@ -5,12 +5,16 @@ arrived when what it has measured holds 99% of the full grid's hypervolume.
 """
 
 import json
+from collections import deque
 
 import numpy as np
 from optuna._hypervolume import compute_hypervolume
 
+from trtfleet.recommender.features.catalogue import specs_of
+from trtfleet.recommender.features.rows import CONFIGURATION_COLUMNS
 from trtfleet.records.campaign import Campaign
 from trtfleet.records.config import Config
+from trtfleet.records.devices import Device
 from trtfleet.records.settings import validate
 from trtfleet.records.targets import DEFAULT_OBJECTIVES, OBJECTIVES, Targets
 from trtfleet.results import to_rows
@@ -68,8 +72,22 @@ class RecordedGrid:
     def count_to_goal(self, proposed):
         return len(set(self.trials_to_goal(proposed)))
 
-    def proposals(self, device, search, anchors=0, planned_columns=None, graphs=None):
-        """Those of a campaign with this `[search]` table, whose budget is the whole grid."""
+    def campaign_search(self, search, graphs=None, anchors=0, in_flight=1):
+        """What a campaign with this `[search]` table measures, in order, with no budget to end it.
+
+        It chooses each trial while up to `in_flight` less one have no row yet.
+        """
+        proposals, pending = self._proposals(search, graphs, anchors), deque()
+        while pending or proposals.any_left():
+            while len(pending) < in_flight and proposals.any_left():
+                pending.append(proposals.ask(has_peers=False))
+            config = pending.popleft()
+            proposals.tell(config, self.rows[config])
+            yield config
+
+    def _proposals(self, search, graphs, anchors):
+        name = next(iter(self.rows.values()))["device_type"]
+        device = Device(name, name, "", "", specs_of(name).compute_capability)
         search = {"trials": len(self.rows), **search}
         settings = {"models": [{"source": "replayed:rows"}], "search": search}
         space = DeviceSpace()
@@ -81,6 +99,6 @@ class RecordedGrid:
             SpaceTree(space),
             StudyObjectives(device.device_type, self.objectives, Targets(), has_accuracy=True),
             choose_anchors(space, anchors),
-            planned_columns,
+            lambda config: {key: self.rows[config][key] for key in CONFIGURATION_COLUMNS},
             graphs=graphs,
         )

@@ -21,7 +21,7 @@ from trtfleet.results import current_rows, load_results, to_rows
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BACKENDS = ("tensorrt-rtx", "tensorrt", "onnxruntime")
-TIME_LIMIT_S = 540
+TIME_LIMIT_S = 1200  # Of a side, unless its job has a `limit_s`.
 FIGURES = ("latency_ms", "latency_p99_ms", "energy_mj_per_sample", "accuracy")
 # Those for which the serial script has a graph.
 _PRECISIONS = ("fp32", "tf32", "fp16", "int8")
@@ -115,7 +115,7 @@ def run_script(name, job, watch=None, **settings):
     with _scratch() as scratch:
         job_file, out = scratch / "job.json", scratch / "out.json"
         write_json(job_file, {**job, **settings, "out": str(out)})
-        process = _run_cold([HERE / name, job_file], scratch, watch=watch)
+        process = _run_cold(job, [HERE / name, job_file], scratch, watch=watch)
         return process, json.loads(out.read_text()) if out.exists() else None
 
 
@@ -128,7 +128,7 @@ def run_campaign(job, search, folder=None, source=ROOT, watch=None):
         file, folder = scratch / "campaign.toml", (folder or scratch / "run").absolute()
         file.write_text(_campaign_text(job, search))
         process = _run_cold(
-            ["-m", "trtfleet", "run", file, "--out", folder], scratch, source, watch
+            job, ["-m", "trtfleet", "run", file, "--out", folder], scratch, source, watch
         )
         notes = folder / "campaign.json"
         runs = json.loads(notes.read_text()).get("time_use") if notes.exists() else None
@@ -207,7 +207,7 @@ def _scratch():
         yield Path(name)
 
 
-def _run_cold(arguments, scratch, source=ROOT, watch=None):
+def _run_cold(job, arguments, scratch, source=ROOT, watch=None):
     """`watch` is called with the process and the seconds so far, four times a second."""
     # TensorRT keeps nothing by itself: on both sides its caches are files under TRTFLEET_CACHE.
     environment = os.environ | {
@@ -217,11 +217,12 @@ def _run_cold(arguments, scratch, source=ROOT, watch=None):
         "PYTHONPATH": os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")])),
     }
     environment.pop("RAY_ADDRESS", None)
+    limit_s = job.get("limit_s", TIME_LIMIT_S)
     started_at_s, began_s = time.time(), time.perf_counter()
     command, exit_status = [sys.executable, *map(str, arguments)], None
     with subprocess.Popen(command, cwd=source, env=environment, stdout=sys.stderr) as process:
         try:
-            while exit_status is None and time.perf_counter() - began_s < TIME_LIMIT_S:
+            while exit_status is None and time.perf_counter() - began_s < limit_s:
                 if watch:
                     watch(process, time.perf_counter() - began_s)
                 with suppress(subprocess.TimeoutExpired):

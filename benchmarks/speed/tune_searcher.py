@@ -5,8 +5,11 @@ from ray.tune.search.optuna import OptunaSearch
 
 from trtfleet.records.targets import OBJECTIVES
 
+# Tune repeats itself and may never arrive, so its search ends here.
+TRIALS_PER_CONFIGURATION = 3
 
-def new_searcher(grid, objectives, seed, first=None):
+
+def new_searcher(grid, objectives, seed):
     """With its default sampler. Batch sizes go by index, so that TPE knows their order."""
     space = {key: optuna.distributions.CategoricalDistribution(it) for key, it in grid.items()}
     space["batch_size"] = optuna.distributions.IntDistribution(0, len(grid["batch_size"]) - 1)
@@ -14,7 +17,6 @@ def new_searcher(grid, objectives, seed, first=None):
         space,
         metric=[OBJECTIVES[name].column for name in objectives],
         mode=["max" if OBJECTIVES[name].maximize else "min" for name in objectives],
-        points_to_evaluate=first,
         seed=seed,
     )
 

@@ -23,7 +23,6 @@ import torch
 from tables import import_table, new_parser
 from tracing import traced_kernels
 from train import chip
-from warm_start import campaign_search
 
 from benchmarks.speed.recorded_grid import RecordedGrid, measured_objectives
 from trtfleet.recommender.features.quantities import PREDICTED_COLUMNS
@@ -99,7 +98,7 @@ def on_device(table, rows, graphs, name, weights):
         adapting.shipped_weights = lambda: weights  # A campaign has no way to name other weights.
         grid = RecordedGrid(truth, measured_objectives(truth))
         for kind, given in {"shipped": graphs, "tpe": None}.items():
-            searches = (campaign_search(grid, name, seed, graphs=given) for seed in range(SEEDS))
+            searches = (grid.campaign_search({"seed": seed}, given) for seed in range(SEEDS))
             figures[f"trials_{kind}"] = np.median([*map(grid.count_to_goal, searches)])
     return figures
 
