@@ -156,7 +156,7 @@ class ScriptedFleet:
         self._remove(slot)
         raise cluster.SlotLost("Lost the actor.")
 
-    def release(self, slot):
+    def release(self, slot, wait=True):
         self.released.append(slot.device_info.device.uuid)
         self._remove(slot)
 

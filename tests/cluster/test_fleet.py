@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,7 +20,7 @@ from testbed.graphs import QUICK, linear_classifier, trial_request
 from testbed.ray_cluster import LocalCluster, is_alive
 from testbed.servers import wait_until
 from testbed.standins import inject_fault, standin_runtime
-from trtfleet.cluster import Fleet, SlotLost, examine_cluster, list_devices, survey
+from trtfleet.cluster import Fleet, Slot, SlotLost, examine_cluster, list_devices, survey
 from trtfleet.records.errors import InputError, TrtfleetError
 
 pytestmark = pytest.mark.timeout(1200)
@@ -98,6 +99,19 @@ def test_every_gpu_works_and_files_reach_a_node_once(cluster, workload):
         assert not is_alive(building)
         assert set(by_type(fleet)) == {A100, "RTX4060"}
     assert not cluster.mixed.processes("standin_worker")
+
+
+def test_a_device_that_is_released_without_waiting_is_empty_once_the_fleet_is_left(
+    cluster, monkeypatch
+):
+    close, may_close = Slot.close, threading.Event()
+    with Fleet(RUNTIMES, ["T4"]) as fleet:
+        (slot,), (worker,) = fleet.slots(), cluster.single.processes("standin_worker")
+        monkeypatch.setattr(Slot, "close", lambda it: may_close.wait(60) and close(it))
+        fleet.release(slot, wait=False)
+        assert is_alive(worker) and not fleet.slots()
+        may_close.set()
+    assert not is_alive(worker)
 
 
 def test_a_node_builds_the_upcoming_trials_from_their_graphs_alone(cluster, workload):

@@ -11,7 +11,7 @@ import pytest
 from optuna.distributions import CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from testbed.scripted import stored_studies
+from testbed.scripted import station, stored_studies
 from trtfleet import results
 from trtfleet.records.errors import TrtfleetError
 from trtfleet.records.trial import TrialResult
@@ -19,6 +19,8 @@ from trtfleet.search.folder import study_tables
 from trtfleet.search.folder.campaign_folder import CampaignFolder
 from trtfleet.search.folder.studies import open_sqlite
 from trtfleet.search.folder.write_queue import WriteQueue
+from trtfleet.search.loop import scheduler
+from trtfleet.search.loop.winners import Winners
 
 GRID = "[space]\nprecision = 'fp32'\nbatch_size = [1, 2, 4, 8]\n[search]\nsampler = 'grid'\n"
 
@@ -171,3 +173,53 @@ def test_a_row_is_shown_only_once_it_is_stored(sweep, monkeypatch, caplog):
     monkeypatch.setattr(results.ResultStore, "extend", slow)
     sweep("[search]\ntrials = 3\nconfirm = 0")
     assert shown == [0, 1, 2] and caplog.text.count("[T4 ") == 3
+
+
+def test_one_type_goes_on_while_the_winner_of_another_is_stored(fleet, sweep, monkeypatch):
+    fleet.stations = [station("T4"), station("A100")]
+    put_engine, confirming, seen = results.ResultStore.put_engine, threading.Event(), []
+    to_confirm, second_began = Winners.to_confirm, threading.Event()
+
+    def script(call):
+        if call.card == "A100-0" and sum(it.card == "A100-0" for it in fleet.calls) == 1:
+            confirming.wait(60)
+        elif call.card == "A100-0":
+            second_began.set()
+
+    def slow(*arguments):
+        seen.append(second_began.wait(10))
+        put_engine(*arguments)
+
+    fleet.script = script
+    monkeypatch.setattr(results.ResultStore, "put_engine", slow)
+    monkeypatch.setattr(Winners, "to_confirm", lambda it: confirming.set() or to_confirm(it))
+    rows = sweep(GRID + "confirm = 1")
+
+    assert all(seen) and list(rows.purpose).count("confirm") == 2
+    assert all(call.request.engine for call in fleet.calls if call.confirming)
+
+
+def test_cards_go_on_while_the_notes_are_stored(fleet, sweep, out, monkeypatch):
+    write_json, last_began, seen = results.ResultStore.write_json, threading.Event(), []
+
+    def slow(*arguments):
+        if fleet.calls and not seen:
+            seen.append(last_began.wait(10))
+        write_json(*arguments)
+
+    def script(_):
+        if len(fleet.calls) == 1:
+            monkeypatch.setattr(scheduler, "_SAVE_INTERVAL_S", -1)
+        elif len(fleet.calls) == 2:
+            monkeypatch.setattr(scheduler, "_SAVE_INTERVAL_S", 60)
+        else:
+            last_began.set()
+
+    fleet.script = script
+    monkeypatch.setattr(results.ResultStore, "write_json", slow)
+    sweep(GRID + "confirm = 1")
+
+    assert seen == [True]
+    assert (
+        results.open_store(out).read_notes().time_use[-1].trials == 5
+    )  # No older notes came last.

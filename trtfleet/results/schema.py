@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -53,10 +53,10 @@ def _storable(name: str, value: Any) -> Any:
     return value
 
 
-def to_table(rows: Iterable[Mapping[str, Any]]) -> pa.Table:
-    """`rows` with every column; those that a row leaves out are null."""
+def to_table(rows: Iterable[Mapping[str, Any]], schema: pa.Schema = SCHEMA) -> pa.Table:
+    """`rows` with every column of `schema`; those that a row leaves out are null."""
     storable = [{name: _storable(name, value) for name, value in row.items()} for row in rows]
-    return pa.Table.from_pylist(storable, schema=SCHEMA)
+    return pa.Table.from_pylist(storable, schema=schema)
 
 
 def table_to_frame(table: pa.Table) -> pd.DataFrame:
@@ -64,9 +64,14 @@ def table_to_frame(table: pa.Table) -> pd.DataFrame:
     return frame
 
 
-def to_frame(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    """`rows` as a store would give them back: every column, each with its own type."""
-    return table_to_frame(to_table(rows))
+def to_frame(
+    rows: Iterable[Mapping[str, Any]], columns: Collection[str] | None = None
+) -> pd.DataFrame:
+    """`rows` as a store would give them back: every column or just `columns`, each in its type."""
+    if columns is None:
+        return table_to_frame(to_table(rows))
+    schema = pa.schema(field for field in SCHEMA if field.name in columns)
+    return table_to_frame(to_table(({it: row.get(it) for it in columns} for row in rows), schema))
 
 
 def to_rows(frame: pd.DataFrame) -> list[Cells]:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 
 import ray
@@ -85,6 +86,7 @@ class Fleet:
         require_connection()
         with ExitStack() as stack:
             self._inbox = stack.enter_context(scratch_folder(cache_root() / "in-transit"))
+            self._closers = stack.enter_context(ThreadPoolExecutor())
             if self._is_claiming:
                 stack.callback(self._reservations.close)
             else:
@@ -144,8 +146,11 @@ class Fleet:
         """Measure several engines at length, in turn with one another; otherwise as `run`."""
         return self._measure(slot, requests, confirm=True)
 
-    def release(self, slot: Slot) -> None:
-        """Give a device back to the cluster for good. A slot that was lost is left alone."""
+    def release(self, slot: Slot, *, wait: bool = True) -> None:
+        """Give a device back to the cluster for good. A slot that was lost is left alone.
+
+        Its workers may take seconds to end. Without `wait`, that is awaited on leaving the fleet.
+        """
         with self._lock:
             is_held = slot in self.slots()
             self._admitted = [other for other in self.slots() if other is not slot]
@@ -155,7 +160,10 @@ class Fleet:
             if not is_held:
                 return
             self._reservations.give_up(slot)
-        slot.close()
+        if wait:
+            slot.close()
+        else:
+            self._closers.submit(slot.close)
 
     def _measure(
         self, slot: Slot, requests: Sequence[TrialRequest], *, confirm: bool

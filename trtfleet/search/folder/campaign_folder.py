@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,8 +98,16 @@ class CampaignFolder:
             self._lease.check()
 
     def save_notes(self) -> None:
+        """At once. While `writes` is open use `queue_notes`, or older notes may land later."""
+        self._write_notes(self.notes.model_dump(mode="json"))
+
+    def queue_notes(self) -> None:
+        """Have the notes written as they are now, before any row that is recorded later."""
+        self.writes.add(partial(self._write_notes, self.notes.model_dump(mode="json")))
+
+    def _write_notes(self, notes: object) -> None:
         self.check_still_ours()
-        self.store.write_json(NOTES_FILE, self.notes.model_dump(mode="json"))
+        self.store.write_json(NOTES_FILE, notes)
 
     def study_name(self, device_type: str) -> str:
         name = f"{self.notes.name} on {device_type}"

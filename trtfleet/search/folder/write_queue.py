@@ -50,10 +50,16 @@ class WriteQueue:
         if self._failure:
             raise self._failure
 
-    def wait(self) -> None:
-        """Until all that was added is durable."""
-        self._waiting.join()
-        self.check()
+    def mark(self) -> Callable[[], None]:
+        """A function by which any thread can wait until all that was added so far is durable."""
+        is_reached = threading.Event()
+        self.add(is_reached.set, despite_failure=True)
+
+        def wait() -> None:
+            is_reached.wait()
+            self.check()
+
+        return wait
 
     def _work(self) -> None:
         while job := self._waiting.get():

@@ -141,4 +141,4 @@ class AnchorTimes:
         self.slow_cards = {it.device_uuid for it in found}
         if self._folder.notes.slow_cards.get(self._device_type, []) != found:
             self._folder.notes.slow_cards[self._device_type] = found
-            self._folder.save_notes()
+            self._folder.queue_notes()

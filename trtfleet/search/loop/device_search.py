@@ -393,7 +393,6 @@ class DeviceSearch:
                 self._add(self._new_trial(config, "placement"))
 
     def _plan_confirmation(self) -> None:
-        self._recorder.wait()  # The cards fetch the winners' engines from the store.
         for rows in self._winners.to_confirm():
             trials = [self._new_trial(config_of(row), "confirm") for row in rows]
             for trial, row in zip(trials, rows, strict=True):

@@ -43,8 +43,8 @@ def _keys(device_type: str, config: Config) -> tuple[str, str]:
 class LayerTimes:
     """The costs of each model and precision on one device type, from the profiles of two trials.
 
-    They are written down before they are used. Others would give the same `keep_float_share`
-    another graph after a resume.
+    They are written down before any row that used them. Others would give the same
+    `keep_float_share` another graph after a resume.
     """
 
     def __init__(self, folder: CampaignFolder, device: Device, space: DeviceSpace) -> None:
@@ -75,7 +75,7 @@ class LayerTimes:
             source = self._source(config)
             key = _keys(device_type, config)[1]
             folder.notes.layer_costs_ms[key] = self._measure(source, workload) if source else {}
-            folder.save_notes()
+            folder.queue_notes()
         return noted_costs_ms(folder.notes, folder.store, device_type, config)
 
     def _is_decided(self, config: Config) -> bool:

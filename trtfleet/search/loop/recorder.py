@@ -54,13 +54,17 @@ class Recorder:
     def record(self, trials: Assignment, outcomes: Sequence[TrialResult]) -> list[Row]:
         """Queue outcomes to be written, and return their rows. One round's land together."""
         self._folder.writes.check()
-        rows, file_writes = [], []
+        stored = [
+            it for it in zip(trials, outcomes, strict=True) if it[0].purpose in purposes.STORED
+        ]
         with machine_faults(*(it for trial in trials for it in trial.folders()), trust_ours=True):
-            for trial, outcome in zip(trials, outcomes, strict=True):
-                if trial.purpose in purposes.STORED:
-                    rows.append(self._row(trial, outcome))
-                    self._winners.add(rows[-1])
-                    file_writes += self._file_writes(trial, outcome, rows[-1])
+            rows = [self._row(*it) for it in stored]
+            self._winners.add(*rows)
+            file_writes = [
+                write
+                for (trial, outcome), row in zip(stored, rows, strict=True)
+                for write in self._file_writes(trial, outcome, row)
+            ]
         self._folder.writes.add(partial(self._write, file_writes, outcomes, rows))
         if trials[0].purpose in purposes.CANDIDATE:
             self._study.finish(trials[0].config, rows[0])
@@ -77,10 +81,6 @@ class Recorder:
         """Delete the engines that were kept only in case they won."""
         self._winners.review(final=True)
         self._delete_engines(final=True)
-
-    def wait(self) -> None:
-        """Until all that was recorded is in the store."""
-        self._folder.writes.wait()
 
     def _write(
         self, file_writes: Sequence[_Write], outcomes: Sequence[TrialResult], rows: Sequence[Row]

@@ -10,7 +10,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -130,8 +130,11 @@ class Scheduler:
 
     def _measure(self, campaign: Campaign, workloads: Workloads) -> None:
         self._take_in(campaign, workloads)
-        # A thread that is left behind at Ctrl-C would not clear up after itself.
-        with temporary_folder() as self._scratch, self._folder.writes:
+        with ExitStack() as stack:
+            stack.callback(self._save_last_notes)
+            # A thread that is left behind at Ctrl-C would not clear up after itself.
+            self._scratch = stack.enter_context(temporary_folder())
+            stack.enter_context(self._folder.writes)
             try:
                 for device_info in list(self._device_infos.values()):  # Its cards may be gone.
                     self._begin(device_info)
@@ -143,8 +146,6 @@ class Scheduler:
             finally:
                 for search in self._searches.values():
                     search.study.abandon("The campaign was stopped during this trial.")
-                with suppress(TrtfleetError):  # What ended the run may be a full disk.
-                    self._save_time_spent()
 
     def _loop(self) -> None:
         events: list[_Returned] = []
@@ -181,7 +182,7 @@ class Scheduler:
             self._dispatch(search)
             self._announce_late_graphs(search, slots)
             while slots and search.is_done():
-                self._fleet.release(slots.pop())
+                self._fleet.release(slots.pop(), wait=False)
         goes_on = bool(self._busy or self._unrecorded or self._expects_more())
         if self._watch and (not goes_on or time.monotonic() - self._watched_at > _TICK_S / 2):
             self._watched_at = time.monotonic()
@@ -251,7 +252,7 @@ class Scheduler:
                 found[device.device_type].append(slot)
                 self._away_since.pop(device.device_type, None)
             elif not self._is_early:
-                self._fleet.release(slot)
+                self._fleet.release(slot, wait=False)
             elif search:  # The fault may be the first models', and a later one may work on it.
                 self._resting.add(device.uuid)
         self._slots = dict(found)
@@ -292,7 +293,9 @@ class Scheduler:
                 started.append((slot, device, assignment))
         # Each card has its trial before any is promised more.
         for slot, device, assignment in started:
-            work = slot, assignment, search.announce(device, _cards(slots), assignment[0])
+            upcoming = search.announce(device, _cards(slots), assignment[0])
+            is_kept = any(it.kept_engine for it in assignment)
+            work = slot, assignment, upcoming, self._folder.writes.mark() if is_kept else None
             threading.Thread(target=self._attend, args=work, daemon=True).start()
         # Only now, so that no card waits for the database.
         for _, device, (trial, *_) in started:
@@ -313,10 +316,18 @@ class Scheduler:
                     requests = [it.request(self._campaign) for it in (running, *upcoming)]
                     threading.Thread(target=slot.build_ahead, args=[requests], daemon=True).start()
 
-    def _attend(self, slot: Slot, assignment: Assignment, upcoming: list[Trial]) -> None:
+    def _attend(
+        self,
+        slot: Slot,
+        assignment: Assignment,
+        upcoming: list[Trial],
+        await_engines: Callable[[], None] | None,
+    ) -> None:
         outcome: list[TrialResult] | BaseException
         campaign, store, began = self._campaign, self._folder.store, time.monotonic()
         try:
+            if await_engines:
+                await_engines()
             if assignment[0].purpose in purposes.TIMED_AT_LENGTH:
                 self._scratch.mkdir(exist_ok=True)  # Cleaners remove what lies unused.
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:
@@ -353,15 +364,20 @@ class Scheduler:
         held = (it.device_info.device for slots in self._slots.values() for it in slots)
         self._time_use.note_held(held)
         if now - self._saved_at > _SAVE_INTERVAL_S:
-            self._save_time_spent()
+            self._note_time_spent()
+            self._folder.queue_notes()
+            self._saved_at = now
 
-    def _save_time_spent(self) -> None:
+    def _note_time_spent(self) -> None:
         notes = self._folder.notes
         notes.spent_s |= {name: round(it.spent_s, 3) for name, it in self._searches.items()}
         if self._time_use.trials:
             notes.time_use = [*self._earlier_runs, self._time_use.summary(self._rewrites.spent_s())]
-        self._folder.save_notes()
-        self._saved_at = time.monotonic()
+
+    def _save_last_notes(self) -> None:
+        self._note_time_spent()
+        with suppress(TrtfleetError):  # What ended the run may be a full disk.
+            self._folder.save_notes()
 
     def _report_unfinished(self) -> None:
         if self._idle_types and not self._searches:

@@ -81,12 +81,13 @@ class Winners:
     def best(self) -> Row | None:
         return self.picks[0] if self.picks else None
 
-    def add(self, row: Row) -> None:
-        self._rows.append(row)
-        if row["purpose"] in ("confirm", "placement"):
-            self.review()
-        elif row["purpose"] == "search" and row["status"] == "ok":
-            self._consider(row)
+    def add(self, *rows: Row) -> None:
+        self._rows += rows
+        if any(row["purpose"] in ("confirm", "placement") for row in rows):
+            return self.review()
+        for row in rows:
+            if row["purpose"] == "search" and row["status"] == "ok":
+                self._consider(row)
 
     def row_of(self, trial_id: str) -> Row:
         return next(row for row in reversed(self._rows) if row["trial_id"] == trial_id)
@@ -219,4 +220,4 @@ class Winners:
 
 
 def _frame(rows: Sequence[Row]) -> pd.DataFrame:
-    return results.to_frame({key: row.get(key) for key in _RANKING_COLUMNS} for row in rows)
+    return results.to_frame(rows, _RANKING_COLUMNS)
