@@ -105,6 +105,16 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
     assert peaks[2] - peaks[1] < net.samples(640).nbytes
 
 
+def test_bf16_cannot_overflow_and_so_takes_no_pass(tmp_path, caplog):
+    caplog.set_level("INFO")
+    net = resnet(seed=3)
+    workload = workload_of(tmp_path, net.model(), net.samples())
+    rewritten(workload, "bf16")
+    assert passes_made(caplog) == 0
+    rewritten(workload, "fp16")
+    assert passes_made(caplog) == 1
+
+
 def test_one_pass_serves_every_recipe_until_a_fresh_one_is_asked_for(tmp_path, caplog):
     caplog.set_level("INFO")
     net = resnet(seed=2)

@@ -261,7 +261,8 @@ class Planner:
                 scaled=self._given_scales or self.statistics.histograms,
                 for_cpu=self._for_cpu,
             )
-        scales = self._activation_scales(placement, self.statistics)
+        # Asking for the statistics takes a pass over the samples, which BF16 does without.
+        scales = self._activation_scales(placement, self.statistics) if placement.tensors() else {}
         layers = {name: self._layer_plan(self._layers[name], chosen[name]) for name in chosen}
         fp32_nodes = self._fp32_nodes(placement, scales, layers)
         calibrated = self._has_data if needs_data(recipe) else None
