@@ -2,6 +2,8 @@
 
 import collections
 import importlib
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -117,3 +119,18 @@ def test_a_product_is_the_same_however_it_is_written(tmp_path, nodes, shape):
     _, graph = measure_work(tmp_path / "model.onnx", {"x": np.ones((2, 5, 8), np.float32)}, 2)
     (it,) = graph.kernels
     assert (it.kind, it.rows, it.depth, it.columns, graph.weights) == ("matmul", 5, 8, 12, 96)
+
+
+_PEAK_MIB_OF_MEASURING = """
+import pathlib, sys, numpy
+from trtfleet.graphs.features import measure_work
+assert measure_work(pathlib.Path(sys.argv[1]), {"t0": numpy.ones((1, 1 << 22), "float32")}, 1)[0]
+print(int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10)
+"""
+
+
+def test_finding_shapes_does_not_hold_every_tensor_at_once(tmp_path):
+    nodes = " ".join(f"t{it + 1} = Sin(t{it})" for it in range(64))  # Of 16 MiB each.
+    onnx.save(parsed(f"(float[n,m] t0) => (float[] t64) {{ {nodes} }}"), tmp_path / "model.onnx")
+    command = [sys.executable, "-c", _PEAK_MIB_OF_MEASURING, tmp_path / "model.onnx"]
+    assert int(subprocess.check_output(command)) < 512

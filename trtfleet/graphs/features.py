@@ -87,7 +87,7 @@ def _shapes(
         )
     probe = save(model, folder, "shapes.onnx")  # Beside any external weights.
     try:
-        seen = Session(probe, optimize=False).run(inputs).values()
+        seen = Session(probe, optimize=False, shapes_first=True).run(inputs).values()
     finally:
         probe.unlink()
     return shapes | {name: tuple(it.tolist()) for name, it in zip(names, seen, strict=True)}

@@ -45,13 +45,19 @@ class Session:
         optimize: bool = True,
         keep_quantizers: bool = True,
         disabled_optimizers: Sequence[str] = (),
+        shapes_first: bool = False,
     ) -> None:
-        """`keep_quantizers` runs Q/DQ as written: fused integer kernels saturate on some CPUs."""
+        """`keep_quantizers` runs Q/DQ as written: fused integer kernels saturate on some CPUs.
+
+        `shapes_first` runs each Shape node as soon as it can, so that its input can be freed.
+        """
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if shapes_first:
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.log_severity_level = 4
         options.intra_op_num_threads = thread_count()
         # Between runs the cores are needed for numpy.
