@@ -129,6 +129,7 @@ def compare(ours, theirs, grid):
         "no_ratio_because": refusal,
         "busy_share": ours.get("busy_share"),
         "idle_share": ours.get("idle_share"),
+        "driver_ms_per_trial": ours.get("driver_ms_per_trial"),
         "pause_s": round(second["started_at_s"] - first["started_at_s"] - first["wall_s"], 1),
         "configurations_compared": len(entries),
         "configurations_that_differ": [entry for entry in entries if entry["differs_in"]],

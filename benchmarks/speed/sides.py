@@ -151,6 +151,7 @@ def run_campaign(job, search, folder=None, source=ROOT, watch=None):
         "busy_share": card["busy_share"],
         # From the start of the process to its exit, which no campaign can see of itself.
         "idle_share": round(1 - sum(card.get(it, 0) for it in _BUSY_STAGES) / process["wall_s"], 3),
+        "driver_ms_per_trial": round(1000 * time_use["driver_s"] / time_use["trials"], 1),
         "time_use": time_use | {"cards": [card]},
         "rows": [_brief(row, "status", "error", *FIGURES, *_CONDITIONS) for row in rows],
         "trials": [_brief(row, *_CARD_STAGES[:3]) for row in in_order],

@@ -24,7 +24,7 @@ from trtfleet.graphs.tidy import tidy
 from trtfleet.records.errors import InputError
 from trtfleet.records.files import cached_folder
 from trtfleet.records.model_spec import ModelSource
-from trtfleet.records.onnx_files import adopt, read_onnx, save
+from trtfleet.records.onnx_files import adopt, save
 from trtfleet.records.samples import Array
 from trtfleet.records.user_code import describe_fault, module_files
 from trtfleet.records.workload import BATCH, CACHE_VERSION, TORCH_FILE
@@ -177,12 +177,12 @@ def _finish(
                 dim.dim_param = BATCH
     if (converted := at_common_opset(graph)) is not None:
         with contextlib.suppress(GraphError):
-            return _verify(save(tidy(converted, model.inputs), folder), cases)
-    return _verify(save(tidy(graph, model.inputs), folder), cases)
+            return _save_verified(tidy(converted, model.inputs), folder, cases)
+    return _save_verified(tidy(graph, model.inputs), folder, cases)
 
 
-def _verify(file: Path, cases: Sequence[_Case]) -> None:
-    session, random = Session(file), random_outputs(read_onnx(file))
+def _save_verified(graph: onnx.ModelProto, folder: Path, cases: Sequence[_Case]) -> None:
+    session, random = Session(save(graph, folder)), random_outputs(graph)
     for inputs, expected in cases:
         for (name, found), wanted in zip(session.run(inputs).items(), expected, strict=True):
             if name not in random and not same_values(found, wanted, _TOLERANCE):
