@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -101,16 +102,25 @@ def test_every_gpu_works_and_files_reach_a_node_once(cluster, workload):
     assert not cluster.mixed.processes("standin_worker")
 
 
-def test_a_device_that_is_released_without_waiting_is_empty_once_the_fleet_is_left(
-    cluster, monkeypatch
+def test_a_device_released_without_waiting_is_empty_on_leaving_even_at_ctrl_c(
+    cluster, monkeypatch, request
 ):
-    close, may_close = Slot.close, threading.Event()
-    with Fleet(RUNTIMES, ["T4"]) as fleet:
+    close, stop_keeping, is_leaving = Slot.close, Fleet._stop_keeping, threading.Event()
+
+    def slowly(slot):
+        assert is_leaving.wait(60)
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.5)
+        close(slot)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    monkeypatch.setattr(Fleet, "_stop_keeping", lambda *it: stop_keeping(*it) or is_leaving.set())
+    with pytest.raises(KeyboardInterrupt), Fleet(RUNTIMES, ["T4"]) as fleet:
         (slot,), (worker,) = fleet.slots(), cluster.single.processes("standin_worker")
-        monkeypatch.setattr(Slot, "close", lambda it: may_close.wait(60) and close(it))
+        monkeypatch.setattr(slot, "close", lambda: slowly(slot))
         fleet.release(slot, wait=False)
         assert is_alive(worker) and not fleet.slots()
-        may_close.set()
     assert not is_alive(worker)
 
 

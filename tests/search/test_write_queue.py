@@ -223,3 +223,31 @@ def test_cards_go_on_while_the_notes_are_stored(fleet, sweep, out, monkeypatch):
     assert (
         results.open_store(out).read_notes().time_use[-1].trials == 5
     )  # No older notes came last.
+
+
+def test_a_card_that_waits_for_its_engine_to_be_stored_is_idle(sweep, out, monkeypatch):
+    put_engine, mark, is_waiting = (
+        results.ResultStore.put_engine,
+        WriteQueue.mark,
+        threading.Event(),
+    )
+
+    def marked(writes):
+        threading.Timer(1, is_waiting.set).start()
+        return mark(writes)
+
+    monkeypatch.setattr(WriteQueue, "mark", marked)
+    monkeypatch.setattr(
+        results.ResultStore, "put_engine", lambda *it: is_waiting.wait(60) and put_engine(*it)
+    )
+    sweep(GRID + "confirm = 1")
+    (card,) = results.open_store(out).read_notes().time_use[-1].cards
+    assert card.idle_s > 0.9
+
+
+def test_no_card_begins_on_a_mark_that_is_reached_as_the_run_ends():
+    with WriteQueue() as writes:
+        wait = writes.mark()
+        wait()
+    with pytest.raises(InterruptedError):
+        wait()

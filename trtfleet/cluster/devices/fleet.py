@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 import ray
 
@@ -23,6 +23,7 @@ from trtfleet.records.devices import match_device_types
 from trtfleet.records.errors import FilesLost, InputError, MachineError, TrtfleetError
 from trtfleet.records.faults import cached_folders, files_lost, machine_faults
 from trtfleet.records.files import cache_root
+from trtfleet.records.interrupts import deferred_interrupt
 from trtfleet.records.runtimes import DeviceInfo, RuntimeSpec
 from trtfleet.records.trial import TrialRequest, TrialResult
 
@@ -100,8 +101,10 @@ class Fleet:
             self._resources = stack.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._resources.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # Ctrl-C would leave released devices half closed. After one, the next is not held back.
+        with nullcontext() if kind else deferred_interrupt():
+            self._resources.close()
 
     def slots(self) -> list[Slot]:
         """The devices held now."""

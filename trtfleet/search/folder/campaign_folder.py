@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,7 +67,7 @@ class CampaignFolder:
         """Refuses a store whose rows are of other models or data. Nothing is written yet."""
         self.store = store
         self.writes = WriteQueue()
-        self._lease = lease
+        self._lease, self._writing_notes = lease, threading.Lock()
         self.notes = store.read_notes() or CampaignNotes()
         rows = measured_rows(campaign, store)
         self.earlier = Resumption(campaign, workloads, str(store), self.notes, rows, retry_failed)
@@ -107,7 +108,8 @@ class CampaignFolder:
 
     def _write_notes(self, notes: object) -> None:
         self.check_still_ours()
-        self.store.write_json(NOTES_FILE, notes)
+        with self._writing_notes:  # A second Ctrl-C leaves a queued write under way.
+            self.store.write_json(NOTES_FILE, notes)
 
     def study_name(self, device_type: str) -> str:
         name = f"{self.notes.name} on {device_type}"

@@ -24,12 +24,15 @@ class WriteQueue:
         self._waiting: queue.Queue[tuple[Callable[[], None], bool] | None]
         self._waiting = queue.Queue(_MOST_WAITING)
         self._failure: BaseException | None = None
+        self._is_open = False
 
     def __enter__(self) -> WriteQueue:
+        self._is_open = True
         threading.Thread(target=self._work, name="writes", daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_open = False
         try:
             # After one Ctrl-C, the next is not held back.
             with nullcontext() if kind else deferred_interrupt():
@@ -58,6 +61,8 @@ class WriteQueue:
         def wait() -> None:
             is_reached.wait()
             self.check()
+            if not self._is_open:
+                raise InterruptedError("The run is ending.")
 
         return wait
 

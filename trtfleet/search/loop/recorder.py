@@ -138,7 +138,7 @@ class Recorder:
             layers = outcome.layers, graph.sensitivity, quantized_nodes(graph)
             writes.append(store.stage_layers(trial.trial_id, *layers))
         is_new = trial.purpose not in purposes.NEVER_RANKED and not trial.kept_engine
-        # A rebuilt contender's rank is open until all of its round is in.
+        # A later round may yet bring a rebuilt contender to the front.
         wanted = self._winners.wants_engine(row["config_id"]) or (
             trial.purpose == "confirm" and self._campaign.storage.keep_engines != "none"
         )

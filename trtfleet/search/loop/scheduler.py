@@ -328,6 +328,7 @@ class Scheduler:
         try:
             if await_engines:
                 await_engines()
+                began = time.monotonic()  # Until now the card was idle.
             if assignment[0].purpose in purposes.TIMED_AT_LENGTH:
                 self._scratch.mkdir(exist_ok=True)  # Cleaners remove what lies unused.
                 with tempfile.TemporaryDirectory(dir=self._scratch) as scratch:

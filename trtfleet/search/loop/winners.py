@@ -84,7 +84,8 @@ class Winners:
     def add(self, *rows: Row) -> None:
         self._rows += rows
         if any(row["purpose"] in ("confirm", "placement") for row in rows):
-            return self.review()
+            self.review()
+            return
         for row in rows:
             if row["purpose"] == "search" and row["status"] == "ok":
                 self._consider(row)
@@ -172,7 +173,8 @@ class Winners:
         self._unranked += 1
         most_unranked = max(_UNRANKED_SHARE * len(self._shortlist), _FEWEST_UNRANKED)
         if self._unranked > most_unranked:
-            return self._shorten(self._shortlist, depth)
+            self._shorten(self._shortlist, depth)
+            return
         if may_lead:
             self._note_leaders(self._shortlist, _frame(self._shortlist), depth)
         self._strike_beaten(new)
