@@ -75,7 +75,7 @@ def main():
         job = {"backend": arguments.backend, "python": arguments.python, "space": {}}
         job["model"] = {"name": "chain", "source": str(file)}
         for size in arguments.batch_sizes:
-            job["grid"] = {"precision": [precision], "batch_size": [size]}
+            job["grid"] = {"precision": [precision], "batch_size": [size], "cuda_graph": [False]}
             engines.append(confirmed(job, Path(name, str(size))))
             sides.write_json(arguments.out, {"setting": setting, "engines": engines})
             print(json.dumps(engines[-1]), flush=True)
