@@ -220,17 +220,13 @@ def test_cards_go_on_while_the_notes_are_stored(fleet, sweep, out, monkeypatch):
     sweep(GRID + "confirm = 1")
 
     assert seen == [True]
-    assert (
-        results.open_store(out).read_notes().time_use[-1].trials == 5
-    )  # No older notes came last.
+    # No older notes came last.
+    assert results.open_store(out).read_notes().time_use[-1].trials == 5
 
 
 def test_a_card_that_waits_for_its_engine_to_be_stored_is_idle(sweep, out, monkeypatch):
-    put_engine, mark, is_waiting = (
-        results.ResultStore.put_engine,
-        WriteQueue.mark,
-        threading.Event(),
-    )
+    put_engine, mark = results.ResultStore.put_engine, WriteQueue.mark
+    is_waiting = threading.Event()
 
     def marked(writes):
         threading.Timer(1, is_waiting.set).start()

@@ -74,8 +74,7 @@ def warm_start(
     specs = specs_of(device.device_type, device.columns())
     rows = current_rows(to_frame(measured))[list(KEPT_COLUMNS)]
     own = rows[rows["device_type"] == device.device_type]
-    listed = (*candidates, *pending)
-    options = to_frame({key: row.get(key) for key in CONFIGURATION_COLUMNS} for row in listed)
+    options = to_frame((*candidates, *pending), CONFIGURATION_COLUMNS)
     options = options[~options["config_id"].isin(own["config_id"].dropna())]
     taken = np.flatnonzero(options.index >= len(candidates)).tolist()
     if len(options) == len(taken) or count < 1:
