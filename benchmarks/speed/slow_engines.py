@@ -27,18 +27,21 @@ _CHANNELS = 256
 
 
 def write_model(file, layers):
-    """Each layer nearly copies its input, so that the values neither grow nor fade."""
+    """Each layer damps its input and adds a bias, so that FP16's rounding does not compound."""
     random = np.random.default_rng(0)
-    weights = {"first": random.normal(size=(_CHANNELS, 3, 1, 1))}
-    weights["each"] = random.normal(scale=1e-4, size=(_CHANNELS, _CHANNELS, 3, 3))
-    weights["each"][:, :, 1, 1] += np.eye(_CHANNELS)
+    weights = {
+        "first": random.normal(size=(_CHANNELS, 3, 1, 1)),
+        "each": random.normal(scale=(9 * _CHANNELS) ** -0.5, size=(_CHANNELS, _CHANNELS, 3, 3)),
+        "bias": random.normal(size=_CHANNELS),
+    }
     chain = (
-        f"c{it} = Conv<pads=[1,1,1,1]>(t{it}, each) t{it + 1} = Relu(c{it})" for it in range(layers)
+        f"c{it} = Conv<pads=[1,1,1,1]>(t{it}, each, bias) t{it + 1} = Relu(c{it})"
+        for it in range(layers)
     )
     model = onnx.parser.parse_model(
         f'<ir_version: 8, opset_import: ["": 17]> chain (float[n,3,32,32] x) => '
         f"(float[n,{_CHANNELS},1,1] y) {{ t0 = Conv(x, first) {' '.join(chain)} "
-        f"y = GlobalAveragePool(t{layers}) }}"
+        f"both = Add(t0, t{layers}) y = GlobalAveragePool(both) }}"
     )
     for name, values in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(values.astype("float32"), name))
@@ -65,9 +68,9 @@ def main():
     parser.add_argument("--backend", choices=sides.BACKENDS, default=sides.BACKENDS[0])
     parser.add_argument("--python", help="the path of the interpreter that has the runtime")
     parser.add_argument("--layers", type=int, default=200)
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[256, 4096])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[256, 4000])
     arguments = parser.parse_args()
-    precision = "fp32" if arguments.backend == "onnxruntime" else "tf32"
+    precision = "fp32" if arguments.backend == "onnxruntime" else "fp16"
     setting = {"backend": arguments.backend, "layers": arguments.layers, "precision": precision}
     engines = []
     with tempfile.TemporaryDirectory(prefix="speed-") as name:
