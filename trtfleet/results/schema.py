@@ -24,6 +24,8 @@ _ARROW_TYPES = {
 }
 # Without these, one null would turn a column of integers into floats.
 _NULLABLE_TYPES = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+# For fewer, such as a campaign's shortlist, handing the columns to threads is most of the work.
+_ROWS_WORTH_THREADS = 1000
 
 SCHEMA = pa.schema([(name, _ARROW_TYPES[column.kind]) for name, column in COLUMNS.items()])
 
@@ -60,7 +62,11 @@ def to_table(rows: Iterable[Mapping[str, Any]], schema: pa.Schema = SCHEMA) -> p
 
 
 def table_to_frame(table: pa.Table) -> pd.DataFrame:
-    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE_TYPES.get, split_blocks=False)
+    frame: pd.DataFrame = table.to_pandas(
+        types_mapper=_NULLABLE_TYPES.get,
+        split_blocks=False,
+        use_threads=table.num_rows >= _ROWS_WORTH_THREADS,
+    )
     return frame
 
 
