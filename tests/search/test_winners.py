@@ -57,7 +57,7 @@ def test_a_row_that_is_clearly_behind_is_confirmed_only_if_asked_for_or_if_it_co
     fleet, sweep, table, slowdown, confirmed
 ):
     def script(call):
-        latency_ms = {1: 1.0, 2: 1.05, 3: 1.08}[call.config.batch_size]
+        latency_ms = {1: 1.0, 2: 1.025, 3: 1.035}[call.config.batch_size]
         latency_ms *= slowdown if call.confirming else 1
         slowed(call.columns, latency_ms / call.columns["latency_ms"])
 

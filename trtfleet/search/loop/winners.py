@@ -26,8 +26,6 @@ from trtfleet.search.sampling.objectives import cost, violations
 
 # A card that is slower under sustained load would otherwise have every row confirmed in turn.
 _MAX_CONFIRM_ROUNDS = 3
-# A row that is further behind is confirmed only if the leader then falls back.
-_NOISES_BEHIND = 2
 
 _RANKING_COLUMNS = (
     *GROUPING_COLUMNS,
@@ -134,12 +132,15 @@ class Winners:
         return rounds
 
     def _contenders(self, leaders: list[Row]) -> list[Row]:
-        """The first, and those that luck may have put behind it; all, if their count was given."""
+        """The first, and those that tie with it; all, if their count was given.
+
+        A row that is further behind is confirmed only if the leader then falls back.
+        """
         if "confirm" in self._campaign.search.model_fields_set:
             return leaders
         frame, column = _frame(leaders), OBJECTIVES[self._campaign.targets.rank_by].column
         values, noise = numbers(frame, column), relative_noise(frame, column)
-        is_close = within_noise(values, values[0], _NOISES_BEHIND * np.hypot(noise, noise[0]))
+        is_close = within_noise(values, values[0], np.hypot(noise, noise[0]))
         return list(itertools.compress(leaders, is_close | np.isnan(values - values[0])))
 
     def _picks_without_engines(self) -> list[Row]:
