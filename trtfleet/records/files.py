@@ -72,14 +72,19 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def file_stamps(folder: Path) -> dict[str, list[int]]:
     """The size and time of each file below `folder`, which show damage without reading it."""
-    found = ((path, path.stat()) for path in folder.rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): [it.st_size, it.st_mtime_ns] for path, it in found}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): _stamp(path) for path in files}
+
+
+def _stamp(file: Path) -> list[int]:
+    status = file.stat()
+    return [status.st_size, status.st_mtime_ns]
 
 
 def has_stamps(folder: Path, stamps: dict[str, list[int]]) -> bool:
     """Whether those files are as they were. Others, such as bytecode, may have joined them."""
     try:
-        return folder.is_dir() and stamps.items() <= file_stamps(folder).items()
+        return folder.is_dir() and all(_stamp(folder / name) == it for name, it in stamps.items())
     except OSError:
         return False
 
