@@ -112,3 +112,30 @@ def test_after_each_row_the_pick_and_the_front_are_those_of_all_rows(tmp_path, s
         frame = results.to_frame(rows)
         assert winners.best["trial_id"] == results.picks(frame, campaign.targets).trial_id.item()
         assert all(map(winners.wants_engine, results.pareto_front(frame).config_id))
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        {},
+        {"latency_ms": 0.9},  # Level with one another.
+        {"placed": True, "precision": "int8", "quantized_regions": "a"},
+        {"purpose": "confirm"},
+        {"calibrated": False},
+        {"model": "other", "data_hash": "other"},
+    ],
+    ids=str,
+)
+def test_after_each_row_the_leaders_are_those_of_the_whole_ranking(tmp_path, oddity):
+    tables = "[targets]\nrank_by = 'latency'\n[storage]\nkeep_engines = 'none'"
+    campaign = search.load_campaign(write_campaign(tmp_path, tables))
+    chance, winners, rows = random.Random(0), Winners(campaign, [], set()), []
+    for size in range(1, 25):  # Most take the lead, by less than the noise.
+        columns = {"precision": "fp16", "latency_ms": 1 - size / 300 - chance.random() / 100}
+        rows.append(make_row(batch_size=size, **columns | (oddity if size % 5 == 0 else {})))
+        winners.add(rows[-1])
+        ranked = results.rank(results.to_frame(rows), campaign.targets)
+        assert [it["trial_id"] for it in winners.picks] == list(ranked.query("rank == 1").trial_id)
+        if "placed" not in oddity:  # A runner-up that it brings forward is built again.
+            kept = {it["config_id"] for it in rows if winners.wants_engine(it["config_id"])}
+            assert kept == set(ranked.query("rank <= 3").config_id)

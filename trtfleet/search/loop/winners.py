@@ -37,9 +37,11 @@ _RANKING_COLUMNS = (
 
 
 # Rows that agree in these and in their dimensions are sure to compete with one another.
-_KIN_COLUMNS = ("model", "data_hash", "accuracy_metric", *SCALE_COLUMNS, "calibrated")
+_KIN_COLUMNS = ("model", "data_hash", "accuracy_metric", *SCALE_COLUMNS)
 # An engine that only a row of other kin has beaten is kept until this much of the shortlist is new.
 _UNRANKED_SHARE, _FEWEST_UNRANKED = 0.1, 10
+
+_Ranks = list[tuple[int, int]]  # Each row's place and rank, in the order of `results.rank`.
 
 
 class _Standing(NamedTuple):
@@ -177,8 +179,24 @@ class Winners:
             self._shorten(self._shortlist, depth)
             return
         if may_lead:
-            self._note_leaders(self._shortlist, _frame(self._shortlist), depth)
+            ranks = self._ranks_by_cost() or self._ranks(_frame(self._shortlist))
+            self._note_leaders(self._shortlist, ranks, depth)
         self._strike_beaten(new)
+
+    def _ranks(self, frame: pd.DataFrame) -> _Ranks:
+        ranked = results.rank(frame, self._campaign.targets)
+        return list(zip(ranked.index, ranked["rank"], strict=True))
+
+    def _ranks_by_cost(self) -> _Ranks | None:
+        """The shortlist's at a fraction of the time, if no rule but the cost can decide them."""
+        rivals = [(it.rank_cost, at) for at, it in enumerate(self._standings) if it.meets_targets]
+        if (
+            len({it.kin for it in self._standings}) > 1
+            or len(dict(rivals)) < len(rivals)
+            or any(row["purpose"] != "search" or row.get("placed") for row in self._shortlist)
+        ):
+            return None
+        return [(place, rank) for rank, (_, place) in enumerate(sorted(rivals), start=1)]
 
     def _strike_beaten(self, new: _Standing) -> None:
         beaten = dominates(np.array(new.costs), np.array([it.costs for it in self._standings]))
@@ -193,7 +211,8 @@ class Winners:
 
     def _standing(self, row: Row) -> _Standing:
         campaign = self._campaign
-        kin = (*map(row.get, _KIN_COLUMNS), config_of(row).dims, row.get("accuracy") is None)
+        lacks = row.get("accuracy") is None, row.get("calibrated") is False
+        kin = (*map(row.get, _KIN_COLUMNS), config_of(row).dims, *lacks)
         meets_targets = all(it <= 0 for it in violations(row, self._limits).values())
         costs = tuple(cost(row, name) for name in campaign.search.objectives)
         return _Standing(kin, meets_targets, costs, cost(row, campaign.targets.rank_by))
@@ -201,7 +220,7 @@ class Winners:
     def _shorten(self, rows: Sequence[Row], depth: int) -> None:
         campaign = self._campaign
         frame = _frame(rows)
-        leading = self._note_leaders(rows, frame, depth)
+        leading = self._note_leaders(rows, self._ranks(frame), depth)
         listed = {*leading, *results.pareto_front(frame, campaign.search.objectives).index}
         if campaign.targets.limits():
             front = results.pareto_front(frame, campaign.search.objectives, campaign.targets)
@@ -211,14 +230,13 @@ class Winners:
         self._unranked = 0
         self._listed = {row["config_id"] for row in self._shortlist}
 
-    def _note_leaders(self, rows: Sequence[Row], frame: pd.DataFrame, depth: int) -> list[int]:
-        """Their places among `rows`, of which `frame` is made."""
-        ranks = results.rank(frame, self._campaign.targets)["rank"]
-        places = list(ranks.index[ranks <= max(depth, 1)])
+    def _note_leaders(self, rows: Sequence[Row], ranks: _Ranks, depth: int) -> list[int]:
+        """Their places among `rows`."""
+        places = [place for place, rank in ranks if rank <= max(depth, 1)]
         self._ranked_ahead = {rows[it]["trial_id"] for it in places}
         confirms = self._campaign.search.confirm
         self._leading = {rows[it]["config_id"] for it in places} if confirms else set()
-        self.picks = [rows[place] for place in ranks.index[ranks == 1]]
+        self.picks = [rows[place] for place, rank in ranks if rank == 1]
         return places
 
 
