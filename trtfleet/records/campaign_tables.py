@@ -136,7 +136,7 @@ class SearchSettings(Settings):
         default=3,
         ge=0,
         description="How many leaders are measured again before a winner is named; 0 for none. "
-        "Unless it is set, those that are clearly behind the first are left out.",
+        "Unless it is set, only those that tie with the first join it.",
     )
     recommender: LocalPath | None = Field(
         default=None,
