@@ -1,13 +1,22 @@
 """A fault of the machine ends the run with its cause, and costs no configuration its row."""
 
+import os
 import shutil
 import signal
+import threading
+from pathlib import Path
 
 import pytest
 
 from testbed.campaigns import write_campaign
-from trtfleet import cluster, quantize, results, run
+from testbed.scripted import station
+from trtfleet import cluster, quantize, results, run, search
+from trtfleet.actors.builds import WaitingEngines
 from trtfleet.cli.main import main
+from trtfleet.cluster.jobs.head_inputs import missing_chunks
+from trtfleet.cluster.rewrite_host import measurements_used
+from trtfleet.cluster.scratch import temporary_folder
+from trtfleet.records import cache_limit
 from trtfleet.records.errors import InputError, MachineError, TrialError
 from trtfleet.records.interrupts import Terminated
 
@@ -45,21 +54,73 @@ def test_a_rewrite_that_runs_out_of_memory_is_tried_by_the_next_run(sweep, monke
 @pytest.mark.parametrize("part", ["*", "graphs/*/model.onnx", "evaluations/*/input-0.npy"])
 @pytest.mark.parametrize("status", ["ok", "build_failed"])
 def test_a_cache_deleted_in_mid_run_is_made_again(fleet, sweep, cache, out, part, status):
+    deleted = threading.Event()
+
     def delete(call):
         if len(fleet.calls) == 4:
             call.columns["status"] = status
             for path in list(cache.glob(part)):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            deleted.set()
 
     fleet.script = delete
     with pytest.raises(MachineError, match="was deleted or damaged"):
         sweep(GRID)
+    assert deleted.wait(60)  # The driver may notice while the card's thread is still at it.
     fleet.script = lambda call: None
     assert list(sweep(GRID).status) == ["ok"] * 4
     store = results.open_store(out)
     assert all(
         "model.onnx" in store.engine_contents(it)["graph_files"] for it in store.engine_trials()
     )
+
+
+@pytest.mark.parametrize("command", [search.run, search.plan])
+def test_a_cache_deleted_while_graphs_are_checked_is_not_blamed_on_the_model(
+    fleet, tmp_path, cache, out, monkeypatch, command
+):
+    check = quantize.check
+
+    def delete_and_check(*arguments):
+        shutil.rmtree(cache / "graphs")
+        check(*arguments)
+
+    monkeypatch.setattr(quantize, "check", delete_and_check)
+    with pytest.raises(MachineError, match="was deleted or damaged"):
+        command(write_campaign(tmp_path, GRID), out)
+
+
+def _use_temporary_folder():
+    with temporary_folder():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "tidy"),
+    [
+        ("graphs", _use_temporary_folder),
+        ("graphs", cache_limit.clear),
+        ("stamps", cache_limit.usage),
+        ("leases", cache_limit.usage),
+        ("builds", lambda: WaitingEngines(station().device)),
+        ("statistics", lambda: measurements_used(0)),
+        ("chunks", lambda: missing_chunks([])),
+    ],
+)
+def test_tidying_passes_over_a_folder_that_is_deleted_as_it_is_listed(
+    cache, monkeypatch, kind, tidy
+):
+    (cache / kind).mkdir(parents=True)
+    scandir = os.scandir
+
+    def delete_and_list(path):
+        if not isinstance(path, int) and Path(path) == cache / kind:
+            os.rmdir(path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", delete_and_list)
+    tidy()
+    assert not (cache / kind).exists()
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b"\xff{"])

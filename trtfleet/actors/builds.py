@@ -17,7 +17,7 @@ from trtfleet.records.columns import Row
 from trtfleet.records.config import RUNTIME_OPTIONS, Config
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrialError
-from trtfleet.records.files import cache_root, hash_file, hash_json
+from trtfleet.records.files import cache_root, hash_file, hash_json, paths_matching
 from trtfleet.records.io_types import typed_inputs
 from trtfleet.records.runtimes import RuntimeInfo, RuntimeSpec
 from trtfleet.records.trial import ENGINE_FILE, TrialRequest
@@ -125,7 +125,7 @@ class WaitingEngines:
     def __init__(self, device: Device) -> None:
         card = hash_json([device.host, device.uuid, device.driver_version])[:16]
         self._root = cache_root() / "builds" / card
-        for folder in self._root.parent.glob(f"{_HEX * 16}/{_HEX * 32}"):
+        for folder in paths_matching(self._root.parent, f"{_HEX * 16}/{_HEX * 32}"):
             with contextlib.suppress(OSError):
                 if time.time() - folder.stat().st_mtime > _LONGEST_WAIT_S:
                     shutil.rmtree(folder)

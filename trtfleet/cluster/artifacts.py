@@ -15,7 +15,14 @@ from typing import Any
 from trtfleet.cluster.scratch import lock_folder, remove_if_unused
 from trtfleet.records.cache_limit import limit_bytes
 from trtfleet.records.errors import TrtfleetError
-from trtfleet.records.files import file_stamps, folder_bytes, has_stamps, hash_file, hash_json
+from trtfleet.records.files import (
+    file_stamps,
+    folder_bytes,
+    has_stamps,
+    hash_file,
+    hash_json,
+    paths_matching,
+)
 
 # Small enough for the smallest object store that Ray starts, with several in flight.
 PIECE_BYTES = 8 << 20
@@ -161,7 +168,7 @@ class ArtifactCache:
     def make_room(self, manifest: Manifest) -> None:
         """Evict the folders unused for longest until this one fits."""
         entries = []
-        for folder in self._root.glob("[0-9a-f]" * 32):  # Others are not ours.
+        for folder in paths_matching(self._root, "[0-9a-f]" * 32):  # Others are not ours.
             try:
                 size = folder_bytes(folder)
                 entries.append((folder.stat().st_mtime_ns, size, folder))

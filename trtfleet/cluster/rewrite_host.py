@@ -17,7 +17,7 @@ from trtfleet.cluster.scratch import scratch_folder, temporary_folder
 from trtfleet.graphs.offloading import GpuAccess
 from trtfleet.records.cache_limit import lease
 from trtfleet.records.errors import InputError, TrialError
-from trtfleet.records.files import cache_root, stamps_file
+from trtfleet.records.files import cache_root, paths_matching, stamps_file
 
 # With statistics, these are the entries of the cache that come of running the model on samples.
 _MEASURED_KINDS = ("sensitivity", "fp32_nodes")
@@ -26,8 +26,8 @@ _MEASURED_KINDS = ("sensitivity", "fp32_nodes")
 def measurements_used(since_s: float) -> set[Path]:
     """The files of this cache's measurements that were made or read since a Unix time."""
     root, used = cache_root(), set[Path]()
-    folders = (it for kind in _MEASURED_KINDS for it in root.glob(f"{kind}/[!.]*"))
-    for entry in (*root.glob("statistics/*.npz"), *folders):
+    folders = (it for kind in _MEASURED_KINDS for it in paths_matching(root / kind, "[!.]*"))
+    for entry in (*paths_matching(root, "statistics/*.npz"), *folders):
         with suppress(OSError):  # It was evicted.
             # Each use renews the time of an entry's stamps, or of its lock.
             if entry.is_dir() and stamps_file(entry).stat().st_mtime >= since_s:

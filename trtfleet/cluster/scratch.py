@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trtfleet.records.files import cache_root, draft_prefix
+from trtfleet.records.files import cache_root, draft_prefix, paths_matching
 
 
 def lock_folder(folder: Path, operation: int) -> int | None:
@@ -44,7 +44,7 @@ def remove_if_unused(folder: Path) -> bool:
 def scratch_folder(parent: Path, prefix: str = "trtfleet-") -> Iterator[Path]:
     """A new private folder in `parent`. Those with this prefix whose owners died are removed."""
     parent.mkdir(parents=True, exist_ok=True)
-    for earlier in parent.glob(f"{prefix}*"):
+    for earlier in paths_matching(parent, f"{prefix}*"):
         remove_if_unused(earlier)
     descriptor = None
     while descriptor is None:  # Another process may sweep it between these two steps.
@@ -64,5 +64,5 @@ def temporary_folder() -> Iterator[Path]:
         try:
             yield folder
         finally:
-            for draft in cache_root().glob(f"*/{draft_prefix(folder)}*"):
+            for draft in paths_matching(cache_root(), f"*/{draft_prefix(folder)}*"):
                 shutil.rmtree(draft, ignore_errors=True)

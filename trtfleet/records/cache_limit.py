@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trtfleet.records.errors import InputError
-from trtfleet.records.files import cache_root, stamps_file
+from trtfleet.records.files import cache_root, paths_matching, stamps_file
 
 KINDS = {
     "graphs": "ONNX graphs, as exported and in each precision",
@@ -174,7 +174,7 @@ def _trim(limit: int, has_finished: bool) -> None:
 
 def _users() -> _Users:
     starts_ns = []
-    for path in (cache_root() / "leases").glob("[0-9a-f]" * 32):
+    for path in paths_matching(cache_root() / "leases", "[0-9a-f]" * 32):
         with suppress(OSError), path.open() as file:
             began_ns = os.fstat(file.fileno()).st_mtime_ns
             try:
@@ -189,10 +189,10 @@ def _users() -> _Users:
 
 def _entries() -> list[_Entry]:
     root, entries = cache_root(), []
-    stamped = {it.name.rpartition("-")[0] for it in (root / "stamps").glob("*-*.json")}
+    stamped = {it.name.rpartition("-")[0] for it in paths_matching(root, "stamps/*-*.json")}
     kinds = set(filter(str.isidentifier, KINDS.keys() | stamped))
     # TRTFLEET_CACHE may name a folder that holds other things too.
-    is_all_ours = {it.name for it in root.glob("*")} <= {*kinds, *_OTHER_FOLDERS}
+    is_all_ours = {it.name for it in paths_matching(root, "*")} <= {*kinds, *_OTHER_FOLDERS}
 
     def is_ours(path: Path) -> bool:
         if _HASH.fullmatch(path.name):
@@ -200,7 +200,7 @@ def _entries() -> list[_Entry]:
         return bool(_OUR_NAME.fullmatch(f"{path.parent.name}/{path.name}"))
 
     for kind in kinds:
-        for path in filter(is_ours, (root / kind).glob("*")):
+        for path in filter(is_ours, paths_matching(root / kind, "*")):
             with suppress(OSError):  # Another process has removed it.
                 inner = (Path(top, name) for top, _, names in os.walk(path) for name in names)
                 files = [it.lstat() for it in (inner if path.is_dir() else [path])]

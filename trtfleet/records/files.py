@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -23,6 +24,11 @@ def cache_root() -> Path:
     if chosen := os.environ.get("TRTFLEET_CACHE"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trtfleet"
+
+
+def paths_matching(folder: Path, pattern: str) -> list[Path]:
+    """For folders that may be deleted meanwhile, where Python 3.11's `Path.glob` would raise."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, include_hidden=True)]
 
 
 def hash_json(value: object) -> str:

@@ -13,6 +13,7 @@ from trtfleet.records.campaign import Campaign
 from trtfleet.records.campaign_tables import Runtime
 from trtfleet.records.capabilities import capabilities
 from trtfleet.records.errors import InputError, did_you_mean
+from trtfleet.records.faults import machine_faults
 from trtfleet.records.model_spec import ModelSpec
 from trtfleet.records.scales import Scale
 from trtfleet.records.workload import Workload
@@ -56,7 +57,8 @@ def prepare(
             tell_of_buckets(workload, campaign.serving)
     check_graphs(campaign, prepared, {runtime.backend for runtime in campaign.runtimes})
     for workload in {it.name: it for it in prepared.values()}.values():
-        warn_of_other_weights(workload, campaign.quantization)  # A Ray task's log is not shown.
+        with machine_faults(workload.graph, trust_ours=True):
+            warn_of_other_weights(workload, campaign.quantization)  # A Ray task's log is not shown.
     return prepared
 
 
@@ -85,7 +87,8 @@ def muted(*modules: str) -> Iterator[None]:
 
 def check_graphs(campaign: Campaign, prepared: Workloads, backends: Collection[str]) -> None:
     """Refuse rules, plans and passes that do not fit, and graphs that a backend cannot take."""
-    quantize.check(list(prepared.values()), campaign.quantization, backends)
+    with machine_faults(*(it.graph for it in prepared.values()), trust_ours=True):
+        quantize.check(list(prepared.values()), campaign.quantization, backends)
 
 
 def nothing_to_run(reasons: Mapping[str, Sequence[str]]) -> str:

@@ -26,7 +26,7 @@ from trtfleet.cluster.jobs.protocol import PARCEL, REPLY_PREFIX, REQUEST_FILE, S
 from trtfleet.cluster.scratch import lock_folder
 from trtfleet.cluster.versions import DRIVER_NEEDS, installed_versions, why_unfit
 from trtfleet.records.errors import InputError, TrtfleetError
-from trtfleet.records.files import cache_root, hash_file, write_atomically
+from trtfleet.records.files import cache_root, hash_file, paths_matching, write_atomically
 
 # Ray holds a log in memory, several times over, to answer a request for it.
 PAGE_BYTES = 48 << 20
@@ -110,7 +110,7 @@ def run(folder_id: str, job_id: str) -> int:
 def _outbox() -> Path:
     folder = cache_root() / "outbox"
     folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.glob(f"{_ARCHIVE_PREFIX}*"):
+    for path in paths_matching(folder, f"{_ARCHIVE_PREFIX}*"):
         with suppress(FileNotFoundError):
             if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                 path.unlink()

@@ -7,13 +7,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trtfleet.cluster.artifacts import cache_limit_bytes
 from trtfleet.cluster.jobs.protocol import Tree
 from trtfleet.records.errors import TrtfleetError
-from trtfleet.records.files import cache_root, hash_file
+from trtfleet.records.files import cache_root, hash_file, paths_matching
 
 # As a campaign writes them: "/data/x", "~/x", "hf:/models/x", "/code/x.py:build".
 _ABSOLUTE_PATH = re.compile(r"(hf:)?((?:/|~/).*?)(:[\w.]+)?", re.DOTALL)
@@ -46,10 +47,13 @@ def missing_chunks(trees: Iterable[Tree]) -> list[str]:
             os.utime(folder / digest)
         else:
             missing.append(digest)
-    chunks = folder.glob(f"*{'[0-9a-f]' * 64}*")  # With the drafts that a killed job left.
-    kept = sorted((path.stat().st_mtime, path.stat().st_size, path) for path in chunks)
+    kept = []
+    for path in paths_matching(folder, f"*{'[0-9a-f]' * 64}*"):  # With a killed job's drafts.
+        with suppress(FileNotFoundError):  # Another job has evicted or renamed it.
+            status = path.stat()
+            kept.append((status.st_mtime, status.st_size, path))
     excess = sum(size for _, size, _ in kept) - cache_limit_bytes()
-    for _, size, path in kept:
+    for _, size, path in sorted(kept):
         if excess > 0 and path.name not in needed:
             path.unlink(missing_ok=True)
             excess -= size
