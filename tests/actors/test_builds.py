@@ -21,6 +21,7 @@ from trtfleet.actors.supervisor import Worker
 from trtfleet.records.config import Recipe
 from trtfleet.records.devices import Device
 from trtfleet.records.errors import TrialError
+from trtfleet.records.runtimes import RuntimeSpec
 from trtfleet.records.trial import ENGINE_FILE
 from trtfleet.workloads.scoring.verdict import QUALITY_COLUMNS
 
@@ -231,10 +232,32 @@ def test_a_suspended_workers_clock_and_timeout_stand_still(faults):
         assert stopped_at_s < worker.clock_s() < time.perf_counter() - 0.5
 
 
-def test_a_suspended_builder_behind_a_wrapper_dies_with_its_supervisor(tmp_path):
-    wrapper = tmp_path / "python"
-    wrapper.write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit\n')
-    wrapper.chmod(0o755)
+@pytest.fixture(params=["", "timeout 600"])  # The latter begins a process group of its own.
+def wrapper(request, tmp_path):
+    script = tmp_path / "python"
+    script.write_text(f'#!/bin/sh\n{request.param} {sys.executable} "$@"\nexit\n')
+    script.chmod(0o755)
+    return script
+
+
+def test_a_builder_behind_a_wrapper_is_suspended_with_no_search_of_all_processes(
+    wrapper, monkeypatch
+):
+    spec = RuntimeSpec("cpu", "onnxruntime", str(wrapper))
+    with closing(Worker(spec, False, in_background=True)) as worker:
+        worker.start()
+        head = psutil.Process(worker._process.pid)
+        builder = [head, *head.children(recursive=True)]
+        assert len(builder) > 1
+        with monkeypatch.context() as patch:
+            patch.delattr(psutil.Process, "children")
+            worker.suspend()
+            wait_until(lambda: all(it.status() == "stopped" for it in builder), "the pause")
+            worker.resume()
+        wait_until(lambda: all(it.status() != "stopped" for it in builder), "its end")
+
+
+def test_a_suspended_builder_behind_a_wrapper_dies_with_its_supervisor(wrapper):
     script = f"""
 import time
 from trtfleet.actors.supervisor import RuntimeSpec, Worker
@@ -250,7 +273,7 @@ time.sleep(600)
         builder = supervisor.children(recursive=True)
         wait_until(lambda: all(it.status() == "stopped" for it in builder), "the pause")
         supervisor.kill()
-    assert len(builder) == 2
+    assert len(builder) > 1
     wait_until(lambda: not any(map(is_alive, builder)), "the builder to end")
 
 

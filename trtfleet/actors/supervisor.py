@@ -51,6 +51,7 @@ class Worker:
         self._suspensions: tuple[float, float | None] = 0.0, None  # Their sum; the latest's start.
         self.logged = ""
         self._process: subprocess.Popen[bytes] | None = None
+        self._groups: set[int] = set()  # The process groups of one that is in the background.
         # Linux ends the worker when the *thread* that started it ends, so that thread must last.
         self._starter = ThreadPoolExecutor(1, thread_name_prefix="worker-parent")
 
@@ -72,6 +73,9 @@ class Worker:
                 kind = InputError if isinstance(error, InputError) else TrtfleetError
                 place = f"Runtime {self.spec.name!r} on {socket.gethostname()}"
                 raise kind(f"{place}: {error}") from None
+            if self._in_background and (process := self._process):
+                # Found once: the search reads all of /proc, and each trial suspends each builder.
+                self._groups = _groups_of(process)
         return self._identity
 
     def identify_device(self) -> Device:
@@ -131,7 +135,7 @@ class Worker:
         if self._process is None:
             return
         process, self._process = self._process, None
-        _send_signal(process, signal.SIGKILL)
+        _kill(process)
         # A process stuck in the driver may outlive even SIGKILL.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_UNLOAD_TIMEOUT_S)
@@ -141,17 +145,15 @@ class Worker:
     def interrupt(self) -> None:
         """From another thread: fail the call that is under way."""
         if process := self._process:
-            _send_signal(process, signal.SIGKILL)
+            _kill(process)
 
     def suspend(self) -> None:
-        """Take the process off the CPU until `resume`. Any thread may call either."""
+        """Take a started background worker off the CPU until `resume`, from any thread."""
         self._suspensions = self._suspensions[0], time.perf_counter()
-        if process := self._process:
-            _send_signal(process, signal.SIGSTOP)
+        self._signal_groups(signal.SIGSTOP)
 
     def resume(self) -> None:
-        if process := self._process:
-            _send_signal(process, signal.SIGCONT)
+        self._signal_groups(signal.SIGCONT)
         self._suspensions = time.perf_counter() - self.clock_s(), None
 
     def clock_s(self) -> float:
@@ -162,6 +164,12 @@ class Worker:
     def close(self) -> None:
         self.stop()
         self._starter.shutdown()
+
+    def _signal_groups(self, number: int) -> None:
+        process = self._process
+        for group in self._groups if process and process.poll() is None else ():
+            with contextlib.suppress(OSError):
+                os.killpg(group, number)
 
     def _answers_within(self, timeout_s: float, label: str | None = None) -> bool:
         deadline_s, longest_s = self.clock_s() + timeout_s, _FEED_INTERVAL_S if label else timeout_s
@@ -254,14 +262,28 @@ class Worker:
         return TrialError(error.status, message)
 
 
-def _send_signal(process: subprocess.Popen[bytes], number: int) -> None:
+def _descendants(process: subprocess.Popen[bytes]) -> list[psutil.Process]:
+    """A runtime's `python` may be a wrapper that keeps the real worker as its child."""
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(process.pid).children(recursive=True)
+    return []
+
+
+def _groups_of(leader: subprocess.Popen[bytes]) -> set[int]:
+    """Its own, and any that a wrapper such as `timeout` has begun."""
+    groups = {leader.pid}
+    for child in _descendants(leader):
+        with contextlib.suppress(ProcessLookupError):
+            groups.add(os.getpgid(child.pid))
+    return groups
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            # A runtime's `python` may be a wrapper that keeps the real worker as its child.
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.send_signal(number)
-        process.send_signal(number)
+        for child in _descendants(process):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        process.kill()
 
 
 def _shortened(text: str) -> str:
