@@ -1,6 +1,7 @@
 """Which rows a campaign confirms, and which engines it keeps."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -139,3 +140,17 @@ def test_after_each_row_the_leaders_are_those_of_the_whole_ranking(tmp_path, odd
         if "placed" not in oddity:  # A runner-up that it brings forward is built again.
             kept = {it["config_id"] for it in rows if winners.wants_engine(it["config_id"])}
             assert kept == set(ranked.query("rank <= 3").config_id)
+
+
+def test_all_rows_are_ranked_once_for_each_change(tmp_path, monkeypatch):
+    campaign = search.load_campaign(write_campaign(tmp_path, ""))
+    slow, quick = make_row("fp16", 1, 1.0), make_row("fp16", 8, 2.0)
+    rank = Mock(wraps=results.rank)
+    monkeypatch.setattr(results, "rank", rank)
+    winners = Winners(campaign, [slow, quick], set())
+    assert winners.to_confirm() == [[quick]] and rank.call_count == 1
+    confirmed = make_row("fp16", 8, 2.0, purpose="confirm")
+    winners.add(confirmed)
+    assert winners.to_confirm() == []
+    winners.review(final=True)
+    assert winners.best == confirmed and rank.call_count == 2

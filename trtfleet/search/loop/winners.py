@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,34 @@ class _Standing(NamedTuple):
     rank_cost: float
 
 
+class _Ranking:
+    """Of rows that stay as they are. Each part is worked out once, when it is first needed."""
+
+    def __init__(self, rows: Sequence[Row], campaign: Campaign) -> None:
+        self.rows, self._campaign = rows, campaign
+
+    @cached_property
+    def frame(self) -> pd.DataFrame:
+        return _frame(self.rows)
+
+    @cached_property
+    def ranked(self) -> pd.DataFrame:
+        return results.rank(self.frame, self._campaign.targets)
+
+    @property
+    def ranks(self) -> _Ranks:
+        return list(zip(self.ranked.index, self.ranked["rank"], strict=True))
+
+    @cached_property
+    def front(self) -> set[int]:
+        """The places of those on the front of all rows, or of the rows that meet the targets."""
+        objectives, targets = self._campaign.search.objectives, self._campaign.targets
+        places = set(results.pareto_front(self.frame, objectives).index)
+        if targets.limits():
+            places.update(results.pareto_front(self.frame, objectives, targets).index)
+        return places
+
+
 class Winners:
     """Keeps a shortlist, so that a new row is ranked against few others."""
 
@@ -66,6 +95,7 @@ class Winners:
         # A winner may have lost its engine to a row that is now outdated.
         self._rebuilds_winners = has_outdated_rows and campaign.storage.keep_engines != "none"
         self._rows = list(rows)
+        self._overall = _Ranking(self._rows, campaign)  # Until a row is added.
         self._shortlist: list[Row] = []
         self._standings: list[_Standing] = []  # Of each row on the shortlist.
         self._unranked = 0
@@ -83,6 +113,7 @@ class Winners:
 
     def add(self, *rows: Row) -> None:
         self._rows += rows
+        self._overall = _Ranking(self._rows, self._campaign)
         if any(row["purpose"] in ("confirm", "placement") for row in rows):
             self.review()
             return
@@ -95,7 +126,7 @@ class Winners:
 
     def review(self, final: bool = False) -> None:
         """Make the shortlist anew from every row. The final one has no runners-up."""
-        self._shorten(self._rows, 1 if final else self._campaign.search.confirm)
+        self._shorten(self._overall, 1 if final else self._campaign.search.confirm)
 
     def wants_engine(self, config_id: str, final: bool = False) -> bool:
         """Whether a configuration's engine is to be kept, for the user or to be measured again."""
@@ -116,7 +147,7 @@ class Winners:
         searched = (at for at, row in enumerate(self._rows) if row["purpose"] in purposes.CANDIDATE)
         since = self._rows[max(searched, default=0) :]
         spent = Counter(row["model"] for row in since if row["purpose"] == "confirm")
-        ranked = results.rank(_frame(self._rows), self._campaign.targets)
+        ranked = self._overall.ranked
         groups = [[by_trial[it] for it in ids] for _, ids in ranked.groupby("group")["trial_id"]]
         groups_with = Counter(model for group in groups for model in {it["model"] for it in group})
         rounds = []
@@ -150,7 +181,7 @@ class Winners:
         campaign, rows = self._campaign, self._rows
         if campaign.storage.keep_engines == "none" or not any(it.get("placed") for it in rows):
             return []
-        picks = (rows[place] for place in results.picks(_frame(rows), campaign.targets).index)
+        picks = (rows[place] for place, rank in self._overall.ranks if rank == 1)
         return [
             it
             for it in picks
@@ -176,16 +207,12 @@ class Winners:
         self._unranked += 1
         most_unranked = max(_UNRANKED_SHARE * len(self._shortlist), _FEWEST_UNRANKED)
         if self._unranked > most_unranked:
-            self._shorten(self._shortlist, depth)
+            self._shorten(_Ranking(self._shortlist, self._campaign), depth)
             return
         if may_lead:
-            ranks = self._ranks_by_cost() or self._ranks(_frame(self._shortlist))
+            ranks = self._ranks_by_cost() or _Ranking(self._shortlist, self._campaign).ranks
             self._note_leaders(self._shortlist, ranks, depth)
         self._strike_beaten(new)
-
-    def _ranks(self, frame: pd.DataFrame) -> _Ranks:
-        ranked = results.rank(frame, self._campaign.targets)
-        return list(zip(ranked.index, ranked["rank"], strict=True))
 
     def _ranks_by_cost(self) -> _Ranks | None:
         """The shortlist's at a fraction of the time, if no rule but the cost can decide them."""
@@ -217,15 +244,9 @@ class Winners:
         costs = tuple(cost(row, name) for name in campaign.search.objectives)
         return _Standing(kin, meets_targets, costs, cost(row, campaign.targets.rank_by))
 
-    def _shorten(self, rows: Sequence[Row], depth: int) -> None:
-        campaign = self._campaign
-        frame = _frame(rows)
-        leading = self._note_leaders(rows, self._ranks(frame), depth)
-        listed = {*leading, *results.pareto_front(frame, campaign.search.objectives).index}
-        if campaign.targets.limits():
-            front = results.pareto_front(frame, campaign.search.objectives, campaign.targets)
-            listed.update(front.index)
-        self._shortlist = [rows[place] for place in sorted(listed)]
+    def _shorten(self, ranking: _Ranking, depth: int) -> None:
+        leading = self._note_leaders(ranking.rows, ranking.ranks, depth)
+        self._shortlist = [ranking.rows[place] for place in sorted({*leading, *ranking.front})]
         self._standings = list(map(self._standing, self._shortlist))
         self._unranked = 0
         self._listed = {row["config_id"] for row in self._shortlist}
