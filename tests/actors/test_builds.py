@@ -232,23 +232,26 @@ def test_a_suspended_workers_clock_and_timeout_stand_still(faults):
         assert stopped_at_s < worker.clock_s() < time.perf_counter() - 0.5
 
 
-@pytest.fixture(params=["", "timeout 600"])  # The latter begins a process group of its own.
-def wrapper(request, tmp_path):
-    script = tmp_path / "python"
-    script.write_text(f'#!/bin/sh\n{request.param} {sys.executable} "$@"\nexit\n')
-    script.chmod(0o755)
-    return script
+@pytest.fixture(params=[("", 2), ("timeout 600", 3)], ids=["shell", "a group of its own"])
+def wrapped(request, tmp_path):
+    """A wrapper of Python, and how many processes a worker behind it has."""
+    prefix, process_count = request.param
+    wrapper = tmp_path / "python"
+    wrapper.write_text(f'#!/bin/sh\n{prefix} {sys.executable} "$@"\nexit\n')
+    wrapper.chmod(0o755)
+    return wrapper, process_count
 
 
 def test_a_builder_behind_a_wrapper_is_suspended_with_no_search_of_all_processes(
-    wrapper, monkeypatch
+    wrapped, monkeypatch
 ):
+    wrapper, process_count = wrapped
     spec = RuntimeSpec("cpu", "onnxruntime", str(wrapper))
     with closing(Worker(spec, False, in_background=True)) as worker:
         worker.start()
         head = psutil.Process(worker._process.pid)
         builder = [head, *head.children(recursive=True)]
-        assert len(builder) > 1
+        assert len(builder) == process_count
         with monkeypatch.context() as patch:
             patch.delattr(psutil.Process, "children")
             worker.suspend()
@@ -257,7 +260,8 @@ def test_a_builder_behind_a_wrapper_is_suspended_with_no_search_of_all_processes
         wait_until(lambda: all(it.status() != "stopped" for it in builder), "its end")
 
 
-def test_a_suspended_builder_behind_a_wrapper_dies_with_its_supervisor(wrapper):
+def test_a_suspended_builder_behind_a_wrapper_dies_with_its_supervisor(wrapped):
+    wrapper, process_count = wrapped
     script = f"""
 import time
 from trtfleet.actors.supervisor import RuntimeSpec, Worker
@@ -273,7 +277,7 @@ time.sleep(600)
         builder = supervisor.children(recursive=True)
         wait_until(lambda: all(it.status() == "stopped" for it in builder), "the pause")
         supervisor.kill()
-    assert len(builder) > 1
+    assert len(builder) == process_count
     wait_until(lambda: not any(map(is_alive, builder)), "the builder to end")
 
 
